@@ -1,0 +1,125 @@
+//! The two-way connection between a worker and its coordinator.
+//!
+//! Both ends see the same [`Link`] whether it is a gRPC call or a pair of channels inside one process.
+
+use std::time::Duration;
+
+use futures::stream::{BoxStream, StreamExt};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::transport::Endpoint;
+
+use crate::wire::{self, FromWorker, ToWorker, cluster_client::ClusterClient};
+
+/// The address of a worker that shares the coordinator's process.
+pub const LOCAL: &str = "local";
+
+/// How often a worker reports its [`wire::Usage`], which also shows that it is alive.
+pub const HEARTBEAT: Duration = Duration::from_secs(1);
+
+/// A task's program holds the query's literals, so it can far exceed gRPC's default of 4 MiB.
+pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const REJOIN_PAUSE: Duration = Duration::from_millis(200);
+
+pub struct Link<Out, In> {
+    outgoing: UnboundedSender<Out>,
+    /// Ends when the other side is gone.
+    pub incoming: BoxStream<'static, In>,
+}
+
+pub type WorkerLink = Link<FromWorker, ToWorker>;
+pub type CoordinatorLink = Link<ToWorker, FromWorker>;
+
+/// The sending half of a link.
+pub struct Sender<Out>(UnboundedSender<Out>);
+
+impl<Out: Send + 'static, In> Link<Out, In> {
+    /// A link that receives `incoming`, and the stream of what is sent on it.
+    pub fn new(incoming: BoxStream<'static, In>) -> (Self, BoxStream<'static, Out>) {
+        let (outgoing, sent) = unbounded_channel();
+        (Self { outgoing, incoming }, UnboundedReceiverStream::new(sent).boxed())
+    }
+
+    pub fn sender(&self) -> Sender<Out> {
+        Sender(self.outgoing.clone())
+    }
+}
+
+impl<Out> Clone for Sender<Out> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+// A failed send is ignored in both directions: the end of `incoming` is the one place that reports a lost peer.
+impl Sender<FromWorker> {
+    pub fn send(&self, message: wire::from_worker::Message) {
+        let _ = self.0.send(FromWorker { message: Some(message) });
+    }
+}
+
+impl Sender<ToWorker> {
+    pub fn send(&self, message: wire::to_worker::Message) {
+        let _ = self.0.send(ToWorker { message: Some(message) });
+    }
+}
+
+/// Both ends of a link inside one process.
+pub fn local() -> (WorkerLink, CoordinatorLink) {
+    let (outgoing, sent) = unbounded_channel();
+    let (coordinator, incoming) = Link::new(UnboundedReceiverStream::new(sent).boxed());
+    (Link { outgoing, incoming }, coordinator)
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a server's address; write it as grpc://HOST:PORT")]
+pub struct BadUrl(String);
+
+/// Parses `grpc://host:port`, or a bare `host:port`.
+pub fn endpoint(url: &str) -> Result<Endpoint, BadUrl> {
+    let address = match url.split_once("://") {
+        Some(("grpc" | "grpc+tcp" | "http", address)) => address,
+        Some(_) => return Err(BadUrl(url.to_owned())),
+        None => url,
+    };
+    match Endpoint::from_shared(format!("http://{address}")) {
+        Ok(endpoint) if endpoint.uri().port().is_some() => Ok(endpoint.connect_timeout(CONNECT_TIMEOUT)),
+        _ => Err(BadUrl(url.to_owned())),
+    }
+}
+
+/// The innermost cause of an error. Transport errors bury "connection refused" under several layers.
+pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}
+
+/// Joins the coordinator, waiting for as long as it takes to come up.
+pub async fn join(coordinator: &Endpoint) -> WorkerLink {
+    let mut warned = false;
+    loop {
+        match try_join(coordinator).await {
+            Ok(link) => return link,
+            Err(error) if !std::mem::replace(&mut warned, true) => {
+                let address = coordinator.uri().authority().map_or("", |authority| authority.as_str());
+                tracing::warn!("cannot reach the coordinator at {address}, and will keep trying: {error}");
+            }
+            Err(_) => {}
+        }
+        tokio::time::sleep(REJOIN_PAUSE).await;
+    }
+}
+
+async fn try_join(coordinator: &Endpoint) -> Result<WorkerLink, String> {
+    let channel = coordinator.connect().await.map_err(|error| root_cause(&error))?;
+    let (outgoing, sent) = unbounded_channel();
+    let mut client = ClusterClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let call = client.join(UnboundedReceiverStream::new(sent)).await.map_err(|status| root_cause(&status))?;
+    Ok(Link { outgoing, incoming: until_broken(call.into_inner()) })
+}
+
+/// The messages of a gRPC stream, up to its end or its first error.
+pub fn until_broken<T: Send + 'static>(stream: tonic::Streaming<T>) -> BoxStream<'static, T> {
+    tokio_stream::StreamExt::map_while(stream, Result::ok).boxed()
+}
