@@ -1,0 +1,125 @@
+//! Runs the sqllogictest files in `tests/sql` in every mode.
+//!
+//! `COLLET_TEST_FILE=joins` picks the files with that in their name. `UPDATE_EXPECT=1 cargo test corpus::datafusion`
+//! rewrites the expected results from plain DataFusion. Records that only Collet can run say `skipif datafusion`.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
+
+use async_trait::async_trait;
+use sqllogictest::{
+    AsyncDB, DBOutput, DefaultColumnType, MakeConnection, Runner, default_normalizer, default_validator,
+    strict_column_validator,
+};
+
+use crate::harness::{Answer, Session};
+use crate::modes::{Deployment, Mode};
+
+#[async_trait]
+impl AsyncDB for Session {
+    type Error = io::Error;
+    type ColumnType = DefaultColumnType;
+
+    async fn run(&mut self, sql: &str) -> io::Result<DBOutput<DefaultColumnType>> {
+        match Session::run(self, sql).await {
+            Ok(Answer { types, .. }) if types.is_empty() => Ok(DBOutput::StatementComplete(0)),
+            Ok(Answer { types, rows }) => Ok(DBOutput::Rows { types, rows }),
+            Err(error) => Err(io::Error::other(format!("{error:#}"))),
+        }
+    }
+
+    async fn shutdown(&mut self) {}
+
+    fn engine_name(&self) -> &str {
+        if matches!(self, Self::DataFusion(_)) { "datafusion" } else { "collet" }
+    }
+}
+
+fn files() -> Vec<PathBuf> {
+    let wanted = env::var("COLLET_TEST_FILE").unwrap_or_default();
+    let entries = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/sql")).unwrap().map(Result::unwrap);
+    let entries = entries.filter(|entry| entry.file_name().to_string_lossy().contains(&wanted));
+    let mut files: Vec<_> = entries.map(|entry| entry.path()).collect();
+    assert!(!files.is_empty(), "no file in tests/sql matches {wanted:?}");
+    files.sort();
+    files
+}
+
+/// Each file has its own runner, and so its own session.
+fn runner(deployment: &Deployment) -> Runner<Session, impl MakeConnection<Conn = Session>> {
+    let mut runner = Runner::new(move || async move { Ok(deployment.session().await) });
+    runner.with_column_validator(strict_column_validator);
+    runner.set_var("DATA".to_owned(), deployment.sandbox.data().display().to_string());
+    runner
+}
+
+/// Reports every record that fails, not only the first.
+async fn check(mode: Mode) {
+    let mut deployment = mode.deploy().await;
+    let mut failures = 0;
+    for file in files() {
+        let mut runner = runner(&deployment);
+        for record in sqllogictest::parse_file(&file).unwrap() {
+            if let Err(error) = runner.run_async(record).await {
+                eprintln!("{}", error.display(false));
+                failures += 1;
+            }
+        }
+    }
+    assert_eq!(failures, 0, "records failed in mode {mode:?}");
+    deployment.assert_effective().await;
+}
+
+#[tokio::test]
+async fn datafusion() {
+    if env::var_os("UPDATE_EXPECT").is_some() {
+        let deployment = Mode::DataFusion.deploy().await;
+        for file in files() {
+            let mut runner = runner(&deployment);
+            let update =
+                runner.update_test_file(file, " ", default_validator, default_normalizer, strict_column_validator);
+            update.await.unwrap();
+        }
+    }
+    check(Mode::DataFusion).await;
+}
+
+#[tokio::test]
+async fn serve() {
+    check(Mode::Serve).await;
+}
+
+#[tokio::test]
+async fn cluster() {
+    check(Mode::Cluster).await;
+}
+
+#[tokio::test]
+async fn tiny_tasks() {
+    check(Mode::TinyTasks).await;
+}
+
+#[tokio::test]
+async fn broadcast_forced() {
+    check(Mode::Broadcast).await;
+}
+
+#[tokio::test]
+async fn broadcast_forbidden() {
+    check(Mode::Partitioned).await;
+}
+
+#[tokio::test]
+async fn adaptive_off() {
+    check(Mode::NotAdaptive).await;
+}
+
+#[tokio::test]
+async fn written_join_order() {
+    check(Mode::WrittenOrder).await;
+}
+
+#[tokio::test]
+async fn spill_forced() {
+    check(Mode::Spill).await;
+}

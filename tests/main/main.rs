@@ -1,0 +1,13 @@
+//! Tests of the `collet` binary, through its command line and Flight SQL.
+//!
+//! They form one test binary because each binary has to link all of DataFusion.
+
+mod catalog;
+mod command_line;
+mod corpus;
+mod harness;
+mod membership;
+mod modes;
+mod planning;
+mod random;
+mod resources;

@@ -1,0 +1,85 @@
+//! Workers that come early, go missing, or outlive their coordinator.
+
+use crate::harness::fixtures::Table;
+use crate::harness::{ReservedPort, Sandbox, Session, Trace};
+
+/// Needs both an executor and a shuffle node when tasks are tiny.
+const GROUPS: &str = "SELECT count(*) FROM (SELECT DISTINCT k FROM big)";
+
+#[tokio::test]
+async fn workers_may_start_before_the_coordinator_and_outlive_it() {
+    let sandbox = Sandbox::new().await;
+    let port = ReservedPort::new();
+    let mut workers = [sandbox.executor(&port.url()).await, sandbox.shuffle(&port.url(), "64MiB").await];
+    for worker in &mut workers {
+        assert!(worker.logged("cannot reach the coordinator").await.contains(&port.address));
+    }
+    for _ in 0..2 {
+        let flags = ["--listen", &port.address, "--data", "data", "--state", "state"];
+        let coordinator = sandbox.start("coordinator", &flags).await;
+        let mut session = coordinator.session().await;
+        session.set(&["task_bytes = 1"]).await;
+        assert_eq!(session.number(GROUPS).await, 50);
+        assert_eq!(session.text("SELECT role FROM system.nodes ORDER BY role").await, "executor\nshuffle");
+        coordinator.kill();
+    }
+}
+
+#[tokio::test]
+async fn killing_an_executor_in_mid_query_does_not_change_the_answer() {
+    let sandbox = Sandbox::new().await;
+    let many = Table { name: "many", files: 1, groups_per_file: 20, sql: "SELECT value AS id FROM range(20000)" };
+    many.write(&sandbox.data()).await;
+    let coordinator = sandbox.coordinator().await;
+    let _shuffle = sandbox.shuffle(&coordinator.url(), "64MiB").await;
+    let victim = sandbox.executor(&coordinator.url()).await;
+    let (mut session, mut observer) = (coordinator.session().await, coordinator.session().await);
+    session.set(&["task_bytes = 1"]).await;
+
+    // Twelve million comparisons, so there is time to step in.
+    let sql = "SELECT count(*) FROM many m JOIN big b ON m.id < b.v * 20";
+    let replace_executor = async {
+        let filter = Trace::filter_for(&mut observer, sql).await;
+        let both = "count(*) FILTER (WHERE state = 'finished') > 7 AND bool_or(state = 'running')";
+        observer.until(&format!("SELECT {both} FROM system.tasks WHERE {filter}")).await;
+        victim.kill();
+        sandbox.executor(&coordinator.url()).await
+    };
+    let (trace, _heir) = tokio::join!(Trace::of(&mut session, sql), replace_executor);
+
+    assert_eq!(trace.text, Session::datafusion(&sandbox).await.text("SELECT sum(v) * 20 FROM big").await);
+    session.check(&format!("SELECT max(attempt) > min(attempt) FROM system.tasks WHERE {}", trace.filter)).await;
+    session.check("SELECT count(*) = 1 FROM system.nodes WHERE role = 'executor'").await;
+}
+
+#[tokio::test]
+async fn a_query_says_which_role_is_missing() {
+    let sandbox = Sandbox::new().await;
+    let coordinator = sandbox.coordinator().await;
+    let mut session = coordinator.session().await;
+    session.set(&["task_bytes = 1", "worker_wait_seconds = 1"]).await;
+
+    let shuffle = sandbox.shuffle(&coordinator.url(), "64MiB").await;
+    session.until("SELECT count(*) = 1 FROM system.nodes").await;
+    let error = session.error(GROUPS).await;
+    assert!(error.contains("no executor"), "{error}");
+
+    shuffle.kill();
+    let _executor = sandbox.executor(&coordinator.url()).await;
+    session.until("SELECT count(*) = 1 AND min(role) = 'executor' FROM system.nodes").await;
+    let error = session.error(GROUPS).await;
+    assert!(error.contains("no shuffle node"), "{error}");
+}
+
+#[tokio::test]
+async fn a_waiting_query_runs_once_workers_arrive() {
+    let sandbox = Sandbox::new().await;
+    let coordinator = sandbox.coordinator().await;
+    let (mut session, mut observer) = (coordinator.session().await, coordinator.session().await);
+    session.set(&["task_bytes = 1", "worker_wait_seconds = 60"]).await;
+    let start_workers = async {
+        Trace::filter_for(&mut observer, GROUPS).await;
+        [sandbox.executor(&coordinator.url()).await, sandbox.shuffle(&coordinator.url(), "64MiB").await]
+    };
+    assert_eq!(tokio::join!(session.number(GROUPS), start_workers).0, 50);
+}
