@@ -32,14 +32,16 @@ const LEAVES: &[(&str, usize)] = &[
     ("k AS a, n AS b, v AS c, s AS t FROM big WHERE id % 5 = 0", 120),
     ("n AS a, g AS b, id AS c, s AS t FROM big WHERE v < 150", 90),
     ("one_null AS a, k AS b, v AS c, stamp AS t FROM big WHERE id BETWEEN 380 AND 440", 60),
-    ("k AS a, n AS b, x AS c, concat('m', g) AS t FROM mid", 120),
+    ("k - 25 AS a, n AS b, x AS c, concat('m', g) AS t FROM mid", 120),
     ("n AS a, k - 30 AS b, id AS c, concat('longer-than-a-view-', g) AS t FROM mid", 120),
     ("k AS a, w / 10 AS b, w AS c, name AS t FROM small", 8),
     ("g AS a, g * 7 AS b, g * 100 AS c, region AS t FROM dim", 5),
     ("k AS a, v % 10 AS b, id AS c, concat('m', v % 5) AS t FROM hot WHERE id % 8 = 0", 100),
-    ("k AS a, v AS b, v AS c, s AS t FROM nulls", 20),
-    ("k AS a, k AS b, v AS c, s AS t FROM empty", 0),
 ];
+
+/// Leaves that match nothing. They are picked seldom, since an empty result shows little.
+const BARREN_LEAVES: &[(&str, usize)] =
+    &[("k AS a, v AS b, v AS c, s AS t FROM nulls", 20), ("k AS a, k AS b, v AS c, s AS t FROM empty", 0)];
 
 struct Generator {
     state: u64,
@@ -77,7 +79,8 @@ impl Generator {
     /// A relation as an item of a FROM clause, and its alias.
     fn input(&mut self, depth: usize) -> (Relation, String) {
         let Relation { mut sql, mut rows } = if depth == 0 || self.one_in(3) {
-            let (leaf, rows) = self.pick(LEAVES);
+            let leaves = if self.one_in(16) { BARREN_LEAVES } else { LEAVES };
+            let (leaf, rows) = self.pick(leaves);
             Relation { sql: format!("SELECT {leaf}"), rows }
         } else {
             self.operator(depth - 1)
