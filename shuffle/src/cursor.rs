@@ -1,0 +1,147 @@
+//! A node's side of one read: walks the wanted buckets of each producer, about a message's worth at a time.
+//!
+//! Between steps a cursor holds only a position. A stalled reader therefore pins no released output, and finds
+//! it missing if it goes on.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use collet_proto::AttemptId;
+use collet_proto::wire::Piece;
+use futures::stream::{self, BoxStream, StreamExt};
+
+use crate::disk::{Segment, read_extent};
+use crate::index::{Block, Position, Stored};
+use crate::piece::CHUNK_BYTES;
+use crate::{Fault, Store};
+
+/// One step loads from disk while the reader works on the one before.
+const STEPS_IN_FLIGHT: usize = 2;
+
+/// Blocks in reading order, each with its producer's position in the request.
+pub(crate) type Step = Vec<(u32, Block)>;
+
+/// Fails at once, before any data moves, if a producer's output is missing or lacks the buckets.
+pub(crate) fn read(
+    store: Arc<Store>,
+    producers: Vec<AttemptId>,
+    buckets: Range<u32>,
+) -> Result<BoxStream<'static, Result<Step, Fault>>, Fault> {
+    for &attempt in &producers {
+        let count = store.index.lock().finished(attempt)?.buckets;
+        if buckets.start > buckets.end || buckets.end > count {
+            return Err(Fault::Invalid(format!("cannot read buckets {buckets:?} of {attempt}, which has {count}")));
+        }
+    }
+    let disk = store.disk.clone();
+    let cursor = Cursor { store, producers, producer: 0, next: Position::start_of(buckets.start), buckets };
+    let steps = stream::iter(cursor).map(move |runs| {
+        let disk = disk.clone();
+        async move {
+            let runs = runs?;
+            if runs.iter().any(Run::is_spilled) { disk.run(|| load(runs)).await } else { load(runs) }
+        }
+    });
+    Ok(steps.buffered(STEPS_IN_FLIGHT).boxed())
+}
+
+struct Cursor {
+    store: Arc<Store>,
+    producers: Vec<AttemptId>,
+    buckets: Range<u32>,
+    producer: u32,
+    next: Position,
+}
+
+impl Iterator for Cursor {
+    type Item = Result<Vec<Run>, Fault>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        ((self.producer as usize) < self.producers.len()).then(|| self.step())
+    }
+}
+
+impl Cursor {
+    fn step(&mut self) -> Result<Vec<Run>, Fault> {
+        let mut runs = Vec::new();
+        let mut bytes = 0;
+        while let Some(&attempt) = self.producers.get(self.producer as usize) {
+            let index = self.store.index.lock();
+            let output = index.finished(attempt)?;
+            let mut run = Run { producer: self.producer, attempt, segment: output.segment.clone(), blocks: Vec::new() };
+            for (&position, stored) in output.blocks.range(self.next..Position::start_of(self.buckets.end)) {
+                if bytes >= CHUNK_BYTES as u64 {
+                    self.next = position;
+                    runs.push(run);
+                    return Ok(runs);
+                }
+                bytes += stored.loaded_bytes();
+                run.blocks.push(stored.clone());
+            }
+            runs.push(run);
+            self.producer += 1;
+            self.next = Position::start_of(self.buckets.start);
+        }
+        Ok(runs)
+    }
+}
+
+/// Consecutive blocks of one producer.
+struct Run {
+    producer: u32,
+    attempt: AttemptId,
+    segment: Arc<Segment>,
+    blocks: Vec<Stored>,
+}
+
+fn load(runs: Vec<Run>) -> Result<Step, Fault> {
+    let mut step = Vec::new();
+    for run in runs {
+        let mut spilled = run.read_spilled().map_err(|error| run.fault(&error))?.into_iter();
+        let blocks = run.blocks.into_iter().filter_map(|stored| match stored {
+            Stored::Memory { block, .. } => Some(block),
+            Stored::Spilled { .. } => spilled.next().map(Block::Piece),
+        });
+        step.extend(blocks.map(|block| (run.producer, block)));
+    }
+    Ok(step)
+}
+
+impl Run {
+    fn spilled(&self) -> impl Iterator<Item = (&Piece, &Range<u64>)> {
+        self.blocks.iter().filter_map(|stored| match stored {
+            Stored::Memory { .. } => None,
+            Stored::Spilled { header, extent } => Some((header, extent)),
+        })
+    }
+
+    fn is_spilled(&self) -> bool {
+        self.spilled().next().is_some()
+    }
+
+    /// One piece for each spilled block, in order.
+    fn read_spilled(&self) -> io::Result<Vec<Piece>> {
+        let spilled: Vec<_> = self.spilled().collect();
+        if spilled.is_empty() {
+            return Ok(Vec::new());
+        }
+        let file = self.segment.open()?;
+        let mut pieces = Vec::with_capacity(spilled.len());
+        for adjacent in spilled.chunk_by(|(_, before), (_, after)| before.end == after.start) {
+            let mut data = read_extent(&file, adjacent[0].1.start..adjacent[adjacent.len() - 1].1.end)?;
+            for &(header, extent) in adjacent {
+                pieces.push(Piece { data: data.split_to((extent.end - extent.start) as usize), ..header.clone() });
+            }
+        }
+        Ok(pieces)
+    }
+
+    fn fault(&self, error: &io::Error) -> Fault {
+        match error.kind() {
+            io::ErrorKind::NotFound => Fault::Missing(self.attempt),
+            io::ErrorKind::UnexpectedEof => Fault::Corrupt(self.attempt),
+            _ => Fault::Disk(format!("cannot read the spilled output of {}: {error}", self.attempt)),
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! The gRPC service through which other processes write to a store and read from it.
+
+use std::sync::Arc;
+
+use async_stream::try_stream;
+use bytes::Bytes;
+use collet_proto::wire::shuffle_server::{Shuffle, ShuffleServer};
+use collet_proto::wire::{Piece, ReadRequest, ReadResponse, WriteRequest, WriteResponse};
+use collet_proto::{AttemptId, link};
+use futures::stream::{BoxStream, Stream, StreamExt};
+use tokio::net::TcpListener;
+use tonic::transport::server::TcpIncoming;
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::codec::BlockEncoder;
+use crate::cursor::{self, Step};
+use crate::draft::Draft;
+use crate::index::Block;
+use crate::piece::{self, CHUNK_BYTES, Packer};
+use crate::{Fault, ShuffleError, Store, batch_bytes, transport};
+
+pub(crate) async fn serve(store: Arc<Store>, listener: TcpListener) -> Result<(), ShuffleError> {
+    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+    // With a shutdown signal, even one that never fires, dropping this future also winds up its connections.
+    transport::server()
+        .serve_with_incoming_shutdown(ShuffleServer::new(Service(store)), incoming, std::future::pending())
+        .await
+        .map_err(|error| ShuffleError::Start(link::root_cause(&error)))
+}
+
+struct Service(Arc<Store>);
+
+#[tonic::async_trait]
+impl Shuffle for Service {
+    async fn write(&self, request: Request<Streaming<WriteRequest>>) -> Result<Response<WriteResponse>, Status> {
+        let unfinished = || Status::cancelled("the write ended before it was finished");
+        let mut messages = request.into_inner();
+        let mut message = messages.message().await?.ok_or_else(unfinished)?;
+        let attempt = message.attempt.ok_or_else(|| Status::invalid_argument("a write must name its attempt"))?.into();
+        let buckets = message.buckets;
+        let mut draft = Draft::begin(self.0.clone(), attempt, buckets)?;
+        loop {
+            check(&message.pieces, attempt, buckets)?;
+            let pieces = detach(message.pieces);
+            if !draft.keep_pieces(&pieces)? {
+                draft.spill(pieces).await?;
+            }
+            match (message.finish, messages.message().await?) {
+                (false, Some(next)) => message = next,
+                (false, None) => return Err(unfinished()),
+                (true, Some(_)) => return Err(Status::invalid_argument("a write went on after it was finished")),
+                (true, None) => return Ok(Response::new(WriteResponse { spill_bytes: draft.finish().await? })),
+            }
+        }
+    }
+
+    type ReadStream = BoxStream<'static, Result<ReadResponse, Status>>;
+
+    async fn read(&self, request: Request<ReadRequest>) -> Result<Response<Self::ReadStream>, Status> {
+        let ReadRequest { producers, first_bucket, end_bucket } = request.into_inner();
+        let producers = producers.into_iter().map(AttemptId::from).collect();
+        Ok(Response::new(respond(cursor::read(self.0.clone(), producers, first_bucket..end_bucket)?).boxed()))
+    }
+}
+
+fn check(pieces: &[Piece], attempt: AttemptId, buckets: u32) -> Result<(), Fault> {
+    for piece in pieces {
+        if !piece::is_intact(piece) {
+            return Err(Fault::Corrupt(attempt));
+        }
+        if piece.bucket >= buckets {
+            return Err(Fault::Invalid(format!("{attempt} has no bucket {}", piece.bucket)));
+        }
+    }
+    Ok(())
+}
+
+/// Copies a small message out of its receive buffer, whose spare room would otherwise escape the budget.
+fn detach(mut pieces: Vec<Piece>) -> Vec<Piece> {
+    if pieces.iter().map(piece::weight).sum::<usize>() < CHUNK_BYTES {
+        for piece in &mut pieces {
+            piece.data = Bytes::copy_from_slice(&piece.data);
+        }
+    }
+    pieces
+}
+
+fn respond(mut steps: BoxStream<'static, Result<Step, Fault>>) -> impl Stream<Item = Result<ReadResponse, Status>> {
+    try_stream! {
+        let mut encoder = BlockEncoder::default();
+        let mut packer = Packer::default();
+        while let Some(step) = steps.next().await {
+            for (producer, block) in step? {
+                let pieces = match block {
+                    Block::Piece(piece) => vec![piece],
+                    // A reader takes no notice of a piece's bucket.
+                    Block::Batch(batch) => encoder
+                        .encode(0, &batch, batch_bytes(&batch))
+                        .map_err(|error| Fault::Invalid(error.to_string()))?,
+                };
+                for piece in pieces {
+                    if let Some(pieces) = packer.push(Piece { producer, ..piece }) {
+                        yield ReadResponse { pieces };
+                    }
+                }
+            }
+        }
+        yield ReadResponse { pieces: packer.take() };
+    }
+}
