@@ -1,16 +1,33 @@
 //! TPC-H and TPC-DS: their data, their queries, and a runner that is an ordinary Flight SQL client.
+//!
+//! This crate knows nothing of the engine, and the engine knows nothing of these benchmarks.
 
+mod args;
+mod check;
 pub mod client;
+mod data;
+mod generate;
+mod queries;
+mod report;
+mod runner;
+mod tpcds;
+mod tpch;
+mod workload;
 
 use std::path::Path;
 
-#[derive(clap::Args)]
-pub struct Args {}
+pub use args::Args;
+use workload::Workload;
 
-pub async fn run(_args: Args, serve: impl AsyncFnOnce(&Path) -> anyhow::Result<String>) -> anyhow::Result<()> {
-    client::Client::connect(&serve(Path::new("data")).await?).await.map(drop)
+/// Runs `collet tpch`, and fails if any query fails or gives a wrong answer.
+///
+/// `serve` is called only when there is no `--connect`. It starts a server in this process, with each entry of the
+/// given folder as a table, and returns its URL.
+pub async fn run(args: Args, serve: impl AsyncFnOnce(&Path) -> anyhow::Result<String>) -> anyhow::Result<()> {
+    runner::run(Workload::Tpch, args, serve).await
 }
 
+/// Runs `collet tpcds`, as [`run`] does `collet tpch`.
 pub async fn run_tpcds(args: Args, serve: impl AsyncFnOnce(&Path) -> anyhow::Result<String>) -> anyhow::Result<()> {
-    run(args, serve).await
+    runner::run(Workload::Tpcds, args, serve).await
 }

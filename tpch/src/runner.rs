@@ -1,0 +1,166 @@
+//! Gets the data and a server ready, then runs, times and checks the queries.
+
+use std::io::{Write, stdout};
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use arrow::util::display::array_value_to_string;
+use futures::TryStreamExt;
+
+use crate::args::{Args, Command, Format};
+use crate::check::{Expectation, Output};
+use crate::client::Client;
+use crate::data::{self, Data, Request};
+use crate::queries::{self, Query};
+use crate::report::{self, Layout, Outcome, Report, Verdict};
+use crate::workload::{Dataset, Workload};
+
+/// Stands for the one parameter that depends on the scale. It comes to one over the number of suppliers.
+const Q11_FRACTION: &str = "{q11_fraction}";
+
+pub(crate) async fn run(
+    workload: Workload,
+    args: Args,
+    serve: impl AsyncFnOnce(&Path) -> Result<String>,
+) -> Result<()> {
+    if let Some(Command::Generate { scale, out, skew }) = args.command {
+        let data = prepare(out, Request { workload, scale: Some(scale), skew: Some(skew) }).await?;
+        eprintln!("{} holds {}", data.folder.display(), data.dataset);
+        return Ok(());
+    }
+
+    // Whatever can be refused is refused before the time is spent on generating.
+    let queries = queries::load(workload, args.queries.as_deref(), &args.only)?;
+    let remote = match &args.connect {
+        Some(url) => Some(Client::connect(url).await?),
+        None => None,
+    };
+    let default_folder = || format!("data/{}-sf{}", workload.command(), args.scale.unwrap_or(1.0)).into();
+    let folder = args.data.clone().unwrap_or_else(default_folder);
+    let data = match uses_own_tables(&args)? {
+        true => None,
+        false => Some(prepare(folder.clone(), Request { workload, scale: args.scale, skew: None }).await?),
+    };
+    let mut session = match remote {
+        Some(client) => Session::remote(client, data.as_ref()).await?,
+        None => {
+            let url = serve(&std::path::absolute(folder)?).await?;
+            Session { client: Client::connect(&url).await?, tables: Vec::new() }
+        }
+    };
+
+    let report = run_queries(&mut session, &queries, data.as_ref().map(|data| data.dataset), &args).await?;
+    let failures = report.failures();
+    let (count, names) = (failures.len(), failures.join(", "));
+    ensure!(count == 0, "{count} of {} queries failed or gave a wrong answer: {names}", queries.len());
+    Ok(())
+}
+
+/// With queries of their own and no word of a scale, users mean the tables that they point at, whatever those are.
+fn uses_own_tables(args: &Args) -> Result<bool> {
+    if args.queries.is_none() || args.scale.is_some() {
+        return Ok(false);
+    }
+    Ok(match (&args.data, &args.connect) {
+        (Some(folder), None) => !data::visible_entries(folder)?.is_empty(),
+        (None, Some(_)) => true,
+        (Some(_), Some(_)) | (None, None) => false,
+    })
+}
+
+async fn prepare(folder: PathBuf, request: Request) -> Result<Data> {
+    tokio::task::spawn_blocking(move || data::prepare(&folder, request)).await?
+}
+
+async fn run_queries(
+    session: &mut Session<'_>,
+    queries: &[Query],
+    dataset: Option<Dataset>,
+    args: &Args,
+) -> Result<Report> {
+    let own_queries = args.queries.is_some();
+    let layout = Layout::new(queries.iter().map(|query| query.name.as_str()));
+    let print = |format, text: String| if args.format == format { writeln!(stdout(), "{text}") } else { Ok(()) };
+    print(Format::Table, layout.header(dataset))?;
+    let mut outcomes = Vec::new();
+    for query in queries {
+        let expectation =
+            dataset.filter(|_| !own_queries).map_or(Expectation::Unknown, |dataset| dataset.expectation(&query.name));
+        let outcome = session.measure(query, &expectation, args.runs.get()).await;
+        print(Format::Table, layout.row(&outcome))?;
+        outcomes.push(outcome);
+    }
+    let report = Report::new(dataset, report::checks_made(dataset, own_queries), outcomes);
+    print(Format::Table, layout.footer(&report))?;
+    print(Format::Json, serde_json::to_string_pretty(&report)?)?;
+    Ok(report)
+}
+
+struct Session<'a> {
+    client: Client,
+    /// The tables that the server does not know by name.
+    tables: Vec<(&'static str, &'a Path)>,
+}
+
+impl<'a> Session<'a> {
+    async fn remote(client: Client, data: Option<&'a Data>) -> Result<Session<'a>> {
+        let Some(data) = data else { return Ok(Session { client, tables: Vec::new() }) };
+        let tables: Vec<_> = data.tables.iter().map(|table| (table.name, table.path.as_path())).collect();
+        let probe = format!("SELECT * FROM {} LIMIT 0", tables[0].0);
+        let mut session = Session { client, tables };
+        session.fetch(&probe, 0).await.with_context(|| {
+            format!("the server cannot read {0}; it must see that path and have --allow {0}", data.folder.display())
+        })?;
+        Ok(session)
+    }
+
+    /// Checks every run, and stops at the first that is not good.
+    async fn measure(&mut self, query: &Query, expectation: &Expectation, runs: usize) -> Outcome {
+        let name = query.name.clone();
+        let mut outcome =
+            Outcome { name, result: Verdict::Failed, seconds: None, runs: vec![], rows: None, error: None };
+        let measured = async {
+            let sql = self.fill_in(&query.sql).await.map_err(|error| (Verdict::Failed, error))?;
+            for _ in 0..runs {
+                let started = Instant::now();
+                let output =
+                    self.fetch(&sql, expectation.rows_needed()).await.map_err(|error| (Verdict::Failed, error))?;
+                outcome.runs.push(started.elapsed().as_secs_f64());
+                outcome.rows = Some(output.rows);
+                expectation.check(&output).map_err(|error| (Verdict::Wrong, error))?;
+            }
+            Ok(if matches!(expectation, Expectation::Answer { .. }) { Verdict::Right } else { Verdict::Unchecked })
+        };
+        match measured.await {
+            Ok(result) => Outcome { result, seconds: Some(report::median(&outcome.runs)), ..outcome },
+            Err((result, error)) => Outcome { result, error: Some(format!("{error:#}")), ..outcome },
+        }
+    }
+
+    async fn fill_in(&mut self, sql: &str) -> Result<String> {
+        if !sql.contains(Q11_FRACTION) {
+            return Ok(sql.to_owned());
+        }
+        let output = self.fetch("SELECT count(*) FROM supplier", 1).await?;
+        let count =
+            output.batches.first().and_then(|batch| batch.columns().first()).context("no count of suppliers")?;
+        let suppliers: f64 = array_value_to_string(count, 0)?.parse()?;
+        Ok(sql.replace(Q11_FRACTION, &format!("{:.10}", 1.0 / suppliers.max(1.0))))
+    }
+
+    /// Reads the whole result, but holds on to no more batches than it takes to have `keep` rows.
+    async fn fetch(&mut self, sql: &str, keep: usize) -> Result<Output> {
+        let (schema, mut batches) = self.client.query(&queries::bind(sql, &self.tables)).await?;
+        let mut output = Output { columns: schema.fields().len(), rows: 0, batches: Vec::new() };
+        while let Some(batch) = batches.try_next().await? {
+            let wanted = output.rows < keep && batch.num_rows() > 0;
+            output.rows += batch.num_rows();
+            output.batches.extend(wanted.then_some(batch));
+        }
+        Ok(output)
+    }
+}
+
+#[cfg(test)]
+mod tests;
