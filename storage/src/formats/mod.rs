@@ -1,0 +1,162 @@
+//! File formats: which one a table has, and the two things each can do, which are to summarise a file and to read it.
+
+mod csv;
+mod json;
+mod options;
+mod parquet_footer;
+mod parquet_read;
+mod text;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::Fields;
+use datafusion::common::{Result, plan_err};
+use futures::StreamExt;
+use futures::stream::BoxStream;
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+pub use self::options::{Kind, Options};
+pub use self::parquet_footer::{Footer, StoredColumn};
+pub use self::text::{as_text, sample_advice};
+use crate::columns;
+use crate::location::file_name;
+use crate::store::FileReader;
+use crate::table::{Member, Source};
+use crate::wire::Layout;
+
+#[derive(Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Format {
+    Parquet,
+    Csv(csv::Dialect),
+    Json(Options),
+}
+
+/// What a file's footer, or a sample of its text, says about it.
+#[derive(Debug)]
+pub struct Summary {
+    pub fields: Fields,
+    /// The rows of each row group. A text file is one group, of an estimated size.
+    pub group_rows: Vec<u64>,
+    pub footer: Option<Footer>,
+    /// Each line of this CSV file ends with a delimiter.
+    trailing_delimiter: bool,
+    pub memory_bytes: usize,
+}
+
+impl Summary {
+    pub fn rows(&self) -> u64 {
+        self.group_rows.iter().sum()
+    }
+}
+
+/// A read of one file. Its batches hold the wanted columns that the file has, under the file's names, in any order.
+pub struct FileScan<'a> {
+    pub reader: FileReader,
+    pub layout: &'a Layout,
+    pub member: &'a Member,
+    pub columns: &'a [usize],
+    pub groups: Vec<usize>,
+    pub batch_rows: usize,
+}
+
+impl FileScan<'_> {
+    /// How the file spells a column of the table.
+    pub fn stored_name(&self, column: usize) -> &str {
+        match self.member.sources[column] {
+            Source::Stored(place) => self.member.summary.fields[place].name(),
+            Source::Partition(_) | Source::Absent => self.layout.fields[column].name(),
+        }
+    }
+
+    /// The places in the file of the wanted columns.
+    fn places(&self) -> Vec<usize> {
+        let places = self.columns.iter().filter_map(|&column| match self.member.sources[column] {
+            Source::Stored(place) => Some(place),
+            Source::Partition(_) | Source::Absent => None,
+        });
+        places.sorted().dedup().collect()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Extension {
+    Parquet,
+    Csv,
+    Tsv,
+    Tbl,
+    Json,
+}
+
+/// Splits a name such as `orders.tbl.3.gz` into its stem and the format that it suggests.
+pub fn split_extension(name: &str) -> Option<(&str, Extension)> {
+    let (stem, last) = name.rsplit_once('.')?;
+    let extension = match last.to_ascii_lowercase().as_str() {
+        "parquet" | "parq" | "pq" => Extension::Parquet,
+        "csv" => Extension::Csv,
+        "tsv" => Extension::Tsv,
+        "tbl" => Extension::Tbl,
+        "json" | "jsonl" | "ndjson" => Extension::Json,
+        _ if text::compression(last).is_some() || last.parse::<u32>().is_ok() => return split_extension(stem),
+        _ => return None,
+    };
+    Some((stem, extension))
+}
+
+impl Format {
+    /// `names` are the declared columns that the files hold.
+    pub fn choose<'a>(
+        kind: Option<Kind>,
+        options: &Options,
+        names: Vec<String>,
+        paths: impl Iterator<Item = &'a str>,
+    ) -> Result<Format> {
+        let mut known = paths.filter_map(|path| Some((path, split_extension(file_name(path))?.1)));
+        let first = known.next();
+        if let Some((path, extension)) = first
+            && let Some((other, _)) = known.find(|(_, other)| *other != extension)
+        {
+            return plan_err!("{path} and {other} differ in format; select one kind with a glob, such as *.parquet");
+        }
+        let extension = first.map(|(_, extension)| extension);
+        let kind = kind.unwrap_or(match extension {
+            Some(Extension::Parquet) | None => Kind::Parquet,
+            Some(Extension::Csv | Extension::Tsv | Extension::Tbl) => Kind::Csv,
+            Some(Extension::Json) => Kind::Json,
+        });
+        Ok(match kind {
+            Kind::Parquet => Format::Parquet,
+            Kind::Csv => Format::Csv(csv::Dialect::new(options, extension, names)),
+            Kind::Json => Format::Json(options.clone()),
+        })
+    }
+
+    pub fn is_text(&self) -> bool {
+        *self != Format::Parquet
+    }
+
+    pub fn absent_column_advice(&self) -> &'static str {
+        match self {
+            Format::Parquet => "",
+            Format::Csv(_) => "; use the header's names or, if there is no header, set OPTIONS ('has_header' 'false')",
+            Format::Json(_) => "; if it first appears late in the file, raise the option sample_bytes",
+        }
+    }
+
+    pub async fn summarise(&self, reader: FileReader) -> Result<Summary> {
+        let summary = match self {
+            Format::Parquet => parquet_footer::summarise(&reader).await?,
+            Format::Csv(dialect) => csv::summarise(dialect, &text::sample(reader, &dialect.options).await?)?,
+            Format::Json(options) => json::summarise(&text::sample(reader, options).await?)?,
+        };
+        columns::check_unique(&summary.fields)?;
+        Ok(summary)
+    }
+
+    pub fn read<'a>(&'a self, scan: &'a FileScan) -> BoxStream<'a, Result<RecordBatch>> {
+        match self {
+            Format::Parquet => parquet_read::read(scan).boxed(),
+            Format::Csv(dialect) => csv::read(dialect, scan).boxed(),
+            Format::Json(options) => json::read(options, scan).boxed(),
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Finds the files of a table, and the tables of a folder.
+
+use std::collections::HashMap;
+
+use datafusion::common::{Result, plan_datafusion_err, plan_err};
+use glob::Pattern;
+use itertools::Itertools;
+
+use crate::formats::split_extension;
+use crate::location::file_name;
+use crate::store::{Entry, Pinned, Store};
+
+/// Folders that mark a table whose log, not its listing, says which files are live.
+const TABLE_LOGS: [(&str, &str); 2] = [("_delta_log", "Delta Lake"), (".hoodie", "Hudi")];
+
+pub struct Listed {
+    pub file: Pinned,
+    /// The folders between the table's location and the file, joined by `/`.
+    pub folders: String,
+}
+
+/// The visible, non-empty files of each location in turn, in order of path.
+pub async fn list(store: &Store, locations: &[String]) -> Result<Vec<Listed>> {
+    let mut all = Vec::new();
+    for location in locations {
+        let found = match store.entry(location).await? {
+            Entry::File(file) => vec![Listed { file, folders: String::new() }],
+            Entry::Folder => walk(store, location, &Glob::default()).await?,
+            Entry::Missing => expand(store, location).await?,
+        };
+        all.extend(found.into_iter().filter(|listed| listed.file.size > 0));
+    }
+    if let Some(path) = all.iter().map(|listed| &listed.file.path).duplicates().next() {
+        return plan_err!("{path} is in more than one of the table's locations");
+    }
+    Ok(all)
+}
+
+async fn expand(store: &Store, location: &str) -> Result<Vec<Listed>> {
+    let Some(slash) = location.find(['*', '?', '[']).and_then(|wildcard| location[..wildcard].rfind('/')) else {
+        return plan_err!("{location} does not exist");
+    };
+    let base = &location[..slash.max(1)];
+    let glob = Glob::new(&location[slash + 1..])?;
+    let found = match store.entry(base).await? {
+        Entry::Folder => walk(store, base, &glob).await?,
+        Entry::File(_) | Entry::Missing => Vec::new(),
+    };
+    if found.is_empty() {
+        return plan_err!("no file matches {location}");
+    }
+    Ok(found)
+}
+
+/// Goes a folder at a time, so that hidden and forbidden folders are never entered.
+async fn walk(store: &Store, base: &str, glob: &Glob) -> Result<Vec<Listed>> {
+    let mut found = Vec::new();
+    let mut seen = HashMap::new();
+    let mut pending = vec![(base.to_owned(), vec![0])];
+    while let Some((folder, positions)) = pending.pop() {
+        if let Some(other) = seen.insert(store.identity(&folder)?, folder.clone()) {
+            return plan_err!("a link makes {folder} the same folder as {other}, so its rows would be read twice");
+        }
+        let children = store.children(&folder).await?;
+        for file in children.files {
+            let name = file_name(&file.path);
+            if !is_hidden(name) && glob.is_complete(&glob.step(&positions, name)) {
+                store.check(&file.path)?;
+                found.push(Listed { file, folders: folder[base.len()..].to_owned() });
+            }
+        }
+        for child in children.folders {
+            let name = file_name(&child);
+            if let Some((_, kind)) = TABLE_LOGS.iter().find(|(log, _)| *log == name) {
+                return plan_err!("{folder} is a {kind} table, which is not supported");
+            }
+            let next = glob.step(&positions, name);
+            if (!is_hidden(name) || name.contains('=')) && !next.is_empty() {
+                pending.push((child, next));
+            }
+        }
+    }
+    found.sort_by(|a, b| a.file.path.cmp(&b.file.path));
+    Ok(found)
+}
+
+fn is_hidden(name: &str) -> bool {
+    name.starts_with(['_', '.'])
+}
+
+/// A pattern for each segment of a path. A position counts the segments matched; `**` allows several at once.
+#[derive(Default)]
+struct Glob {
+    segments: Vec<Pattern>,
+}
+
+impl Glob {
+    fn new(text: &str) -> Result<Glob> {
+        let segments: Result<_, _> = text.split('/').map(Pattern::new).collect();
+        Ok(Glob { segments: segments.map_err(|cause| plan_datafusion_err!("bad pattern {text}: {}", cause.msg))? })
+    }
+
+    fn step(&self, positions: &[usize], name: &str) -> Vec<usize> {
+        let mut next = Vec::new();
+        for &start in positions {
+            for at in start..=self.segments.len() {
+                match self.segments.get(at) {
+                    // Everything below a matched folder belongs to the table.
+                    None => next.push(at),
+                    Some(segment) if segment.as_str() == "**" => next.push(at),
+                    Some(segment) => {
+                        next.extend(segment.matches(name).then_some(at + 1));
+                        break;
+                    }
+                }
+            }
+        }
+        next.into_iter().sorted().dedup().collect()
+    }
+
+    fn is_complete(&self, positions: &[usize]) -> bool {
+        positions.contains(&self.segments.len())
+    }
+}
+
+/// The name and path of each table in `data`.
+pub async fn discover(store: &Store, data: &str) -> Result<Vec<(String, String)>> {
+    let (files, folders) = match store.entry(data).await? {
+        Entry::Missing => return plan_err!("{data} does not exist"),
+        Entry::File(_) => {
+            let name = file_name(data);
+            return Ok(vec![(split_extension(name).map_or(name, |(stem, _)| stem).to_lowercase(), data.to_owned())]);
+        }
+        Entry::Folder => store.children(data).await.map(|children| (children.files, children.folders))?,
+    };
+    let files = files.iter().filter_map(|file| Some((split_extension(file_name(&file.path))?.0, &file.path)));
+    let folders = folders.iter().map(|folder| (file_name(folder), folder));
+    let visible = files.chain(folders).filter(|(_, path)| !is_hidden(file_name(path)));
+    let mut tables = Vec::new();
+    // Lower case is what an unquoted name in SQL becomes.
+    for (name, paths) in visible.map(|(stem, path)| (stem.to_lowercase(), path)).into_group_map() {
+        match paths[..] {
+            [path] => tables.push((name, path.clone())),
+            _ => tables.extend(paths.iter().map(|&path| (file_name(path).to_owned(), path.clone()))),
+        }
+    }
+    tables.sort();
+    Ok(tables)
+}

@@ -1,0 +1,209 @@
+//! A table as one query sees it: fixed files, one schema, and the splits that a predicate leaves.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::datatypes::{Fields, Schema, SchemaRef};
+use async_trait::async_trait;
+use bytes::Bytes;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::{Result, ScalarValue, Statistics, not_impl_err, plan_err};
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::physical_plan::{ExecutionPlan, PhysicalExpr};
+use itertools::Itertools;
+
+use crate::definition::TableDefinition;
+use crate::formats::{Format, Summary};
+use crate::store::blame;
+use crate::wire::{File, Layout, Split};
+use crate::{columns, partitions, statistics, types};
+
+pub struct Table {
+    schema: SchemaRef,
+    layout: Layout,
+    members: Vec<Member>,
+}
+
+/// A file, seen as part of a table.
+pub struct Member {
+    pub file: Arc<File>,
+    pub summary: Arc<Summary>,
+    /// One for each column of the table.
+    pub sources: Vec<Source>,
+}
+
+pub enum Source {
+    /// The file's column at this place.
+    Stored(usize),
+    Partition(ScalarValue),
+    Absent,
+}
+
+impl Member {
+    pub fn new(layout: &Layout, file: Arc<File>, summary: Arc<Summary>) -> Result<Member> {
+        let mut sources = Vec::with_capacity(layout.fields.len());
+        let places = columns::match_names(&layout.fields, &summary.fields)?;
+        for ((field, key), place) in layout.fields.iter().zip(&layout.partition_keys).zip(places) {
+            sources.push(match (key, place) {
+                (Some(key), _) => Source::Partition(partitions::value(&file, *key, field)?),
+                (None, Some(place)) => Source::Stored(place),
+                (None, None) => Source::Absent,
+            });
+        }
+        Ok(Member { file, summary, sources })
+    }
+
+    fn stored_bytes(&self, group: usize, columns: &[usize]) -> u64 {
+        let Some(footer) = &self.summary.footer else { return self.file.pinned.size };
+        let bytes = columns.iter().map(|&column| match self.sources[column] {
+            Source::Stored(place) => footer.columns[place].stored_bytes[group],
+            Source::Partition(_) | Source::Absent => 0,
+        });
+        bytes.sum()
+    }
+}
+
+impl Table {
+    pub(crate) fn new(
+        definition: &TableDefinition,
+        format: Arc<Format>,
+        partitions: &Fields,
+        mut files: Vec<(Arc<File>, Arc<Summary>)>,
+    ) -> Result<Table> {
+        // Writers give an empty file whatever types they please, so it has a say only when no file has rows.
+        let any_rows = files.iter().any(|(_, summary)| summary.rows() > 0);
+        files.retain(|(_, summary)| if any_rows { summary.rows() > 0 } else { !summary.fields.is_empty() });
+
+        let declared = definition.declared()?;
+        let inferred = declared.iter().all(|field| definition.partitioned_by.contains(field.name()));
+        let fields = match inferred {
+            true if files.is_empty() => {
+                return plan_err!("{} has no data to take columns from", definition.locations.join(", "));
+            }
+            true => columns::with_partitions(&infer(&format, partitions, &files)?, &declared)?,
+            false => declared,
+        };
+        let partition_keys = columns::match_names(&fields, partitions)?;
+        let layout = Layout { fields, guessed: inferred && format.is_text(), format, partition_keys };
+        let member = |(file, summary): (Arc<File>, _)| {
+            Member::new(&layout, Arc::clone(&file), summary).map_err(|error| blame(&file.pinned.path, error))
+        };
+        let members: Vec<_> = files.into_iter().map(member).try_collect()?;
+        check_partitioned_by(&definition.partitioned_by, partitions, &members)?;
+        if !inferred {
+            check_declared(&layout, &members)?;
+        }
+        Ok(Table { schema: Arc::new(Schema::new(layout.fields.clone())), layout, members })
+    }
+
+    /// What an executor needs, besides splits, to read this table.
+    pub fn layout(&self) -> Bytes {
+        self.layout.encode()
+    }
+
+    /// One split for each row group or text file that statistics cannot rule out, in file order. Does no I/O.
+    pub fn splits(&self, columns: &[usize], predicate: Option<&Arc<dyn PhysicalExpr>>) -> Result<Vec<Split>> {
+        self.schema.project(columns)?;
+        let kept = predicate.and_then(|predicate| statistics::prune(&self.schema, &self.members, predicate));
+        let groups = self.members.iter().flat_map(|member| {
+            member.summary.group_rows.iter().enumerate().map(move |(group, &rows)| (member, group, rows))
+        });
+        let splits = groups
+            .enumerate()
+            .filter(|(index, (_, _, rows))| *rows > 0 && kept.as_ref().is_none_or(|kept| kept[*index]))
+            .map(|(_, (member, group, rows))| Split {
+                rows,
+                bytes: member.stored_bytes(group, columns),
+                file: Arc::clone(&member.file),
+                group,
+            });
+        Ok(splits.collect())
+    }
+}
+
+fn infer(format: &Format, partitions: &Fields, files: &[(Arc<File>, Arc<Summary>)]) -> Result<Fields> {
+    let files = files.iter().map(|(file, summary)| (file.pinned.path.as_str(), &summary.fields)).collect_vec();
+    let stored = match format.is_text() {
+        true => columns::settle(&columns::merge(&files, types::widen_guesses)?),
+        false => columns::merge(&files, types::widen)?,
+    };
+    columns::with_partitions(&stored, &columns::settle(partitions))
+}
+
+fn check_partitioned_by(names: &[String], partitions: &Fields, members: &[Member]) -> Result<()> {
+    let missing = names.iter().find(|name| !partitions.iter().any(|key| key.name().eq_ignore_ascii_case(name)));
+    match (missing, members.first()) {
+        (Some(name), Some(member)) => {
+            plan_err!("the table is PARTITIONED BY {name}, but {} is in no {name}= folder", member.file.pinned.path)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Refuses a declaration that would give only NULLs, or values other than those stored.
+fn check_declared(layout: &Layout, members: &[Member]) -> Result<()> {
+    let unrelated = members.iter().find(|member| !member.sources.iter().any(|s| matches!(s, Source::Stored(_))));
+    let absent_from = |member: &Member, name: &str| {
+        let (path, advice) = (&member.file.pinned.path, layout.format.absent_column_advice());
+        let names = member.summary.fields.iter().map(|field| field.name()).join(", ");
+        plan_err!("column {name} is not in {path}, whose columns are {names:.300}{advice}")
+    };
+    for (column, field) in layout.fields.iter().enumerate() {
+        let is_absent = |member: &&Member| matches!(member.sources[column], Source::Absent);
+        let nowhere = members.first().filter(|_| members.iter().all(|member| is_absent(&member)));
+        if let Some(member) = nowhere.or(unrelated.filter(is_absent)) {
+            return absent_from(member, field.name());
+        }
+        for member in members.iter().filter(|member| member.summary.rows() > 0) {
+            let Source::Stored(place) = member.sources[column] else { continue };
+            let (stored, declared) = (member.summary.fields[place].data_type(), field.data_type());
+            let as_read = match layout.format.is_text() {
+                true => crate::formats::as_text(stored),
+                false => stored.clone(),
+            };
+            if !types::may_declare(&as_read, declared) {
+                let (name, path) = (field.name(), &member.file.pinned.path);
+                return plan_err!(
+                    "column {name} is declared {declared} but is {stored} in {path}; \
+                     declare it as it is stored, and CAST it in the query"
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+impl fmt::Debug for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Table").field("format", &self.layout.format).field("files", &self.members.len()).finish()
+    }
+}
+
+#[async_trait]
+impl TableProvider for Table {
+    fn schema(&self) -> SchemaRef {
+        Arc::clone(&self.schema)
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    fn statistics(&self) -> Option<Statistics> {
+        Some(statistics::totals(&self.layout, &self.members))
+    }
+
+    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
+        Ok(vec![TableProviderFilterPushDown::Inexact; filters.len()])
+    }
+
+    async fn scan(
+        &self,
+        _state: &dyn Session,
+        _projection: Option<&[usize]>,
+        _filters: &[Expr],
+        _limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        not_impl_err!("this table is read through its splits, which only Collet's planner schedules")
+    }
+}

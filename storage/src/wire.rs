@@ -1,0 +1,94 @@
+//! What travels from the coordinator to an executor: a table's layout, and splits.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{Fields, Schema};
+use arrow::ipc::convert::{IpcSchemaEncoder, try_fb_to_schema};
+use arrow::ipc::writer::DictionaryTracker;
+use bytes::Bytes;
+use datafusion::common::{Result, internal_datafusion_err};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::formats::Format;
+use crate::store::Pinned;
+
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct File {
+    pub pinned: Pinned,
+    /// The text of each partition value, outermost folder first.
+    pub partition: Vec<Option<String>>,
+}
+
+/// A row group of a Parquet file, or a whole text file.
+#[derive(Clone, Debug)]
+pub struct Split {
+    /// An estimate, for a text file.
+    pub rows: u64,
+    /// The stored size of the columns asked for.
+    pub bytes: u64,
+    pub(crate) file: Arc<File>,
+    pub(crate) group: usize,
+}
+
+/// Consecutive splits of one file.
+#[derive(Serialize, Deserialize)]
+pub struct Run {
+    pub file: Arc<File>,
+    pub groups: Vec<usize>,
+}
+
+pub fn encode_splits(splits: &[Split]) -> Bytes {
+    let run = |splits: &[Split]| Run {
+        file: Arc::clone(&splits[0].file),
+        groups: splits.iter().map(|split| split.group).collect(),
+    };
+    to_json(&splits.chunk_by(|a, b| a.file == b.file).map(run).collect::<Vec<_>>()).into()
+}
+
+pub fn decode_splits(bytes: &[u8]) -> Result<Vec<Run>> {
+    from_json(bytes)
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Layout {
+    #[serde(skip)]
+    pub fields: Fields,
+    pub format: Arc<Format>,
+    /// For each column that comes from the folders, its place in [`File::partition`].
+    pub partition_keys: Vec<Option<usize>>,
+    /// The columns come from samples of text, so a later row may not fit them.
+    pub guessed: bool,
+}
+
+impl Layout {
+    /// A line of JSON, then the Arrow schema.
+    pub fn encode(&self) -> Bytes {
+        [to_json(self), encode_fields(&self.fields)].join(&b'\n').into()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Layout> {
+        let mut parts = bytes.splitn(2, |&byte| byte == b'\n');
+        let layout = from_json(parts.next().unwrap_or_default())?;
+        Ok(Layout { fields: decode_fields(parts.next().unwrap_or_default())?, ..layout })
+    }
+}
+
+pub fn encode_fields(fields: &Fields) -> Vec<u8> {
+    let mut dictionaries = DictionaryTracker::new(false);
+    let mut encoder = IpcSchemaEncoder::new().with_dictionary_tracker(&mut dictionaries);
+    encoder.schema_to_fb(&Schema::new(fields.clone())).finished_data().to_vec()
+}
+
+pub fn decode_fields(bytes: &[u8]) -> Result<Fields> {
+    let schema = arrow::ipc::root_as_schema(bytes).map_err(|cause| internal_datafusion_err!("bad schema: {cause}"))?;
+    Ok(try_fb_to_schema(schema)?.fields)
+}
+
+fn to_json(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("these types hold no maps, so JSON can express them")
+}
+
+fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    serde_json::from_slice(bytes).map_err(|cause| internal_datafusion_err!("bad description of a scan: {cause}"))
+}
