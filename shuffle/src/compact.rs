@@ -42,7 +42,9 @@ fn prune_array(array: &ArrayRef) -> Result<ArrayRef, ArrowError> {
     match array.data_type() {
         DataType::Utf8View | DataType::BinaryView => Ok(collect_views(array, Buffer::len)),
         DataType::Dictionary(..) => {
-            map_children(&garbage_collect_any_dictionary(array.as_any_dictionary())?, prune_array)
+            let collected = garbage_collect_any_dictionary(array.as_any_dictionary())?;
+            let entries = |array: &ArrayRef| array.as_any_dictionary().values().len();
+            map_children(if entries(&collected) < entries(array) { &collected } else { array }, prune_array)
         }
         _ if has_unused_children(array.as_ref()) => map_children(&copy(array)?, prune_array),
         _ => map_children(array, prune_array),

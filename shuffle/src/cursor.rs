@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use collet_proto::AttemptId;
 use collet_proto::wire::Piece;
+use futures::future::{self, FutureExt};
 use futures::stream::{self, BoxStream, StreamExt};
 
 use crate::disk::{Segment, read_extent};
@@ -36,12 +37,10 @@ pub(crate) fn read(
     }
     let disk = store.disk.clone();
     let cursor = Cursor { store, producers, producer: 0, next: Position::start_of(buckets.start), buckets };
-    let steps = stream::iter(cursor).map(move |runs| {
-        let disk = disk.clone();
-        async move {
-            let runs = runs?;
-            if runs.iter().any(Run::is_spilled) { disk.run(|| load(runs)).await } else { load(runs) }
-        }
+    // Each step starts at once, since one that waited to be polled would keep its segments from being deleted.
+    let steps = stream::iter(cursor).map(move |runs| match runs {
+        Ok(runs) if runs.iter().any(Run::is_spilled) => disk.run(|| load(runs)).left_future(),
+        runs => future::ready(runs.and_then(load)).right_future(),
     });
     Ok(steps.buffered(STEPS_IN_FLIGHT).boxed())
 }

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
+use futures::future::BoxFuture;
 use tempfile::TempDir;
 use tokio::sync::Semaphore;
 
@@ -51,18 +52,18 @@ impl Disk {
         Arc::new(Segment { disk: self.clone(), path, exists: false.into(), bytes: 0.into() })
     }
 
-    /// Runs blocking I/O off the async threads.
-    pub(crate) async fn run<T: Send + 'static>(
+    /// Starts blocking I/O off the async threads. It runs whether or not its result is awaited.
+    pub(crate) fn run<T: Send + 'static>(
         self: &Arc<Self>,
         job: impl FnOnce() -> Result<T, Fault> + Send + 'static,
-    ) -> Result<T, Fault> {
+    ) -> BoxFuture<'static, Result<T, Fault>> {
         let disk = self.clone();
         let job = tokio::task::spawn_blocking(move || {
             // Waiting here, not in the caller's future, means that a stalled caller never sits on a permit.
             let _permit = futures::executor::block_on(disk.jobs.acquire());
             job()
         });
-        job.await.map_err(|error| Fault::Disk(format!("spill I/O stopped: {error}")))?
+        Box::pin(async { job.await.map_err(|error| Fault::Disk(format!("spill I/O stopped: {error}")))? })
     }
 }
 
