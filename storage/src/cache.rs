@@ -75,3 +75,31 @@ impl Generations {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_cache_drops_what_is_not_in_use() {
+        let key = |size: u64| {
+            let pinned = serde_json::json!({ "path": "/a", "size": size });
+            (serde_json::from_value(pinned).unwrap(), Arc::new(Format::Parquet))
+        };
+        let memory_bytes = CAPACITY_BYTES / 10;
+        let summary = Summary {
+            fields: Default::default(),
+            group_rows: vec![],
+            footer: None,
+            trailing_delimiter: false,
+            memory_bytes,
+        };
+        let (summary, mut cache) = (Arc::new(summary), Generations::default());
+        for size in 0..50 {
+            cache.insert(key(size), Arc::clone(&summary));
+            assert!(cache.get(&key(0)).is_some());
+            assert!(cache.young.len() + cache.old.len() <= 10);
+        }
+        assert!(cache.get(&key(1)).is_none());
+    }
+}

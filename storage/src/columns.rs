@@ -69,7 +69,8 @@ pub fn merge(files: &[FileColumns], widen: fn(&DataType, &DataType) -> Option<Da
                 let (other, theirs) =
                     named.find(|(_, theirs)| widen(theirs, own).is_none()).unwrap_or((files[0].0, so_far));
                 return plan_err!(
-                    "column {name} is {theirs} in {other} but {own} in {path}; declare its type in CREATE EXTERNAL TABLE"
+                    "column {name} is {theirs} in {other} but {own} in {path}; \
+                     declare its type in CREATE EXTERNAL TABLE"
                 );
             };
             next[place] = Arc::new(Field::new(name, wide, true));

@@ -22,6 +22,8 @@ mod read;
 mod statistics;
 mod store;
 mod table;
+#[cfg(test)]
+mod tests;
 mod types;
 mod values;
 mod wire;

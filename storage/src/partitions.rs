@@ -27,7 +27,8 @@ pub fn extract(listed: Vec<Listed>) -> Result<(Fields, Vec<Arc<File>>)> {
                 let (path, other) = (&file.path, &first.pinned.path);
                 let (own, expected) = (own_keys.join(", "), keys.join(", "));
                 return plan_err!(
-                    "{path} is partitioned by ({own}) but {other} by ({expected}); move one, or select files with a glob"
+                    "{path} is partitioned by ({own}) but {other} by ({expected}); \
+                     move one, or select files with a glob"
                 );
             }
         }

@@ -28,7 +28,7 @@ pub struct ReadRequest {
     pub splits: Bytes,
     /// Indices into the table's schema. With none, batches still carry their row counts.
     pub columns: Vec<usize>,
-    /// Over the table's whole schema. Rows that fail it may be returned, so the caller filters again.
+    /// Over the table's whole schema. Only a licence to skip rows: the caller filters again.
     pub predicate: Option<Arc<dyn PhysicalExpr>>,
 }
 
@@ -48,7 +48,8 @@ pub fn stream(
             let reader = store.reader(&file.pinned)?;
             let summary = summaries.get(&store, &file.pinned, &layout.format).await?;
             let member = Member::new(&layout, Arc::clone(&file), summary).map_err(named)?;
-            let scan = FileScan { reader, layout: &layout, member: &member, columns: &request.columns, groups, batch_rows };
+            let columns = &request.columns;
+            let scan = FileScan { reader, layout: &layout, member: &member, columns, groups, batch_rows };
             // Decoders trust some of what they read, and panic where damage breaks that trust.
             let mut stored = AssertUnwindSafe(layout.format.read(&scan)).catch_unwind();
             while let Some(batch) = stored.next().await {

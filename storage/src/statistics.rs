@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, BooleanArray, UInt64Array, new_null_array};
 use arrow::compute::{cast, concat};
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::datatypes::{DataType, FieldRef, SchemaRef};
 use datafusion::common::pruning::PruningStatistics;
 use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::TreeNode;
@@ -26,7 +26,7 @@ const ASSUMED_VALUE_BYTES: usize = 24;
 pub fn totals(layout: &Layout, members: &[Member]) -> Statistics {
     let rows = members.iter().map(|member| member.summary.rows() as usize).sum();
     let members = members.iter().filter(|member| member.summary.rows() > 0);
-    let column = |(column, field): (usize, &Arc<arrow::datatypes::Field>)| {
+    let column = |(column, field): (usize, &FieldRef)| {
         let total = members.clone().map(|member| file_total(member, column, field.data_type())).reduce(add);
         let total = total.unwrap_or_else(|| ColumnStatistics::new_unknown().with_byte_size(Precision::Exact(0)));
         if layout.format.is_text() { total.to_inexact() } else { total }

@@ -13,7 +13,7 @@ use datafusion::physical_plan::{ExecutionPlan, PhysicalExpr};
 use itertools::Itertools;
 
 use crate::definition::TableDefinition;
-use crate::formats::{Format, Summary};
+use crate::formats::{Format, Summary, as_text};
 use crate::store::blame;
 use crate::wire::{File, Layout, Split};
 use crate::{columns, partitions, statistics, types};
@@ -158,7 +158,7 @@ fn check_declared(layout: &Layout, members: &[Member]) -> Result<()> {
             let Source::Stored(place) = member.sources[column] else { continue };
             let (stored, declared) = (member.summary.fields[place].data_type(), field.data_type());
             let as_read = match layout.format.is_text() {
-                true => crate::formats::as_text(stored),
+                true => as_text(stored),
                 false => stored.clone(),
             };
             if !types::may_declare(&as_read, declared) {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringViewArray};
 use arrow::csv::ReaderBuilder;
 use arrow::csv::reader::Format;
 use arrow::datatypes::{DataType, Field, Fields, Schema};
@@ -19,6 +19,7 @@ use super::{Extension, FileScan, Options, Summary};
 use crate::values;
 
 const COMMON_DELIMITERS: [u8; 4] = *b",;\t|";
+const UNCLOSED_QUOTE: &str = "a quote is opened and never closed";
 const SAMPLE_BATCH_ROWS: usize = 1024;
 
 #[derive(Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -66,6 +67,10 @@ pub fn summarise(dialect: &Dialect, sample: &Sample) -> Result<Summary> {
     let builder = dialect.builder(first.iter().map(String::as_str), SAMPLE_BATCH_ROWS);
     let reader = builder.with_truncated_rows(!sample.is_whole_file).build_buffered(sample.text.as_bytes())?;
     let batches: Vec<_> = reader.try_collect().map_err(malformed)?;
+    // A file without rows is never read, so a header that swallowed them must be caught here.
+    if sample.is_whole_file && batches.is_empty() && first.iter().any(|name| name.contains(['\r', '\n'])) {
+        return exec_err!("{UNCLOSED_QUOTE}");
+    }
     let column = |index| batches.iter().map(|batch: &RecordBatch| Arc::clone(batch.column(index))).collect_vec();
     let mut types = (0..first.len()).map(|index| values::guess(&column(index))).collect_vec();
 
@@ -87,7 +92,8 @@ fn first_row(text: &str, delimiter: u8) -> Result<Vec<String>> {
 }
 
 fn check_delimiter(dialect: &Dialect, text: &str, width: usize) -> Result<()> {
-    if dialect.options.delimiter.is_some() {
+    // An extension that names another delimiter is good evidence, unless that delimiter splits nothing.
+    if dialect.options.delimiter.is_some() || (dialect.delimiter != b',' && width > 1) {
         return Ok(());
     }
     // Every other stretch between quotes is inside them.
@@ -129,18 +135,22 @@ fn names(dialect: &Dialect, first: &[String], types: &[DataType]) -> Result<Vec<
 
 fn check_header(first: &[String], types: &[DataType]) -> Result<()> {
     let named = first.iter().zip(types).filter(|(name, _)| !name.trim().is_empty()).collect_vec();
-    let mut typed = named.iter().filter(|(_, data_type)| !data_type.is_string() && !data_type.is_null()).peekable();
-    let is_value = |(name, data_type): &(&String, &DataType)| {
-        values::fits(&(Arc::new(arrow::array::StringViewArray::from(vec![name.as_str()])) as ArrayRef), data_type)
+    // Only a column that is not text can show whether its first cell is a name or a value.
+    let is_value = |&(name, data_type): &(&String, &DataType)| {
+        let cell: ArrayRef = Arc::new(StringViewArray::from(vec![name.as_str()]));
+        let data_type = if data_type.is_null() { values::guess(&[Arc::clone(&cell)]) } else { data_type.clone() };
+        (!data_type.is_string()).then(|| values::fits(&cell, &data_type))
     };
-    let problem = if typed.peek().is_some() && typed.all(is_value) {
+    // The first column is often an index with no name. A header read as a row makes every column text.
+    let has_unnamed_values = first.iter().zip(types).skip(1).any(|(name, of)| name.trim().is_empty() && !of.is_null());
+    let problem = if named.iter().filter_map(is_value).all_equal_value().is_ok_and(|all_are| all_are) {
         "its first line looks like data, not a header"
-    } else if named.len() < 2 && first.len() > named.len() + 1 {
-        "its first line names too few columns to be a header; remove any title above the header"
+    } else if has_unnamed_values && types.iter().all(|data_type| data_type.is_string() || data_type.is_null()) {
+        "its first line looks like a title above the header, which must be removed"
     } else {
         return Ok(());
     };
-    exec_err!("{problem}; say what it is with CREATE EXTERNAL TABLE ... OPTIONS ('has_header' 'false'), or 'true'")
+    exec_err!("{problem}; use CREATE EXTERNAL TABLE with the option has_header to say whether it is a header")
 }
 
 pub fn read<'a>(dialect: &'a Dialect, scan: &'a FileScan) -> impl Stream<Item = Result<RecordBatch>> + Send + 'a {
@@ -170,7 +180,7 @@ pub fn read<'a>(dialect: &'a Dialect, scan: &'a FileScan) -> impl Stream<Item = 
         }
         let room = decoder.capacity();
         if decoder.decode(&[]).is_err() || decoder.capacity() != room {
-            exec_err!("a quote is opened and never closed")?;
+            exec_err!("{UNCLOSED_QUOTE}")?;
         }
         if let Some(batch) = decoder.flush().map_err(malformed)? {
             yield check_trailing(summary, batch)?;

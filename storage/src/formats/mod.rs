@@ -39,7 +39,7 @@ pub struct Summary {
     pub group_rows: Vec<u64>,
     pub footer: Option<Footer>,
     /// Each line of this CSV file ends with a delimiter.
-    trailing_delimiter: bool,
+    pub trailing_delimiter: bool,
     pub memory_bytes: usize,
 }
 
