@@ -1,1 +1,87 @@
-fn main(){}
+//! The `collet` command: it reads the flags, wires the roles together, and turns signals and errors into exit codes.
+
+mod args;
+mod health;
+mod roles;
+mod sql;
+
+use std::io::{self, IsTerminal, Write};
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::EnvFilter;
+
+use crate::args::{Cli, Command};
+use crate::roles::Spill;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// How long an exit waits for threads that are blocked on I/O or still planning.
+const EXIT_GRACE: Duration = Duration::from_millis(500);
+
+fn main() -> ExitCode {
+    run(Cli::parse().command).unwrap_or_else(|error| {
+        report(&error);
+        ExitCode::FAILURE
+    })
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    let default_log = if command.is_server() { "warn,collet=info" } else { "error" };
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::try_from_env("COLLET_LOG").unwrap_or_else(|_| EnvFilter::new(default_log)))
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .thread_stack_size(collet_coordinator::THREAD_STACK_BYTES)
+        .enable_all()
+        .build()
+        .context("cannot start threads")?;
+    // Outlives the runtime, so that the folder is removed after its users have stopped.
+    let mut spill = Spill::default();
+    let outcome = runtime.block_on(until_signal(command, &mut spill));
+    runtime.shutdown_timeout(EXIT_GRACE);
+    outcome
+}
+
+/// A signal is how a server is meant to end. Any other command was cut short, and its exit code says so.
+async fn until_signal(command: Command, spill: &mut Spill) -> Result<ExitCode> {
+    let is_server = command.is_server();
+    let is_shell = matches!(&command, Command::Sql(args) if args.is_shell());
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let received = tokio::select! {
+        result = dispatch(command, spill) => return result.map(|()| ExitCode::SUCCESS),
+        _ = interrupt.recv(), if !is_shell => SignalKind::interrupt(),
+        _ = terminate.recv() => SignalKind::terminate(),
+    };
+    tracing::info!("stopping");
+    Ok(if is_server { ExitCode::SUCCESS } else { ExitCode::from(128 + received.as_raw_value() as u8) })
+}
+
+async fn dispatch(command: Command, spill: &mut Spill) -> Result<()> {
+    let serve_privately = async |data: &Path| roles::serve_privately(data, spill).await;
+    match command {
+        Command::Tpch(args) => collet_tpch::run(args, serve_privately).await,
+        Command::Tpcds(args) => collet_tpch::run_tpcds(args, serve_privately).await,
+        Command::Sql(args) => sql::run(args, spill).await,
+        Command::Serve { server, compute } => roles::serve(server, compute, spill).await,
+        Command::Coordinator(server) => roles::coordinator(server).await,
+        Command::Executor { worker, compute } => roles::executor(worker, compute, spill).await,
+        Command::Shuffle { worker, space } => roles::shuffle(worker, space, spill).await,
+    }
+}
+
+/// An error can quote data, so it is escaped as data is.
+fn report(error: &anyhow::Error) {
+    let lines: Vec<_> = format!("{error:#}").lines().map(sql::printable).collect();
+    // With standard error closed there is no one left to tell.
+    let _ = writeln!(io::stderr(), "error: {}", lines.join("\n"));
+}

@@ -1,0 +1,64 @@
+//! The coordinator: it keeps the catalog, turns SQL into plans, schedules them and answers Flight SQL.
+//!
+//! - `flight` is the network face. It gives each connection a [`Session`].
+//! - `session` parses and plans a statement, and applies it if it is a setting or a definition.
+//! - `catalog` holds the definitions of tables and views.
+//! - `engine` runs planned queries on the workers.
+//!
+//! The coordinator lists files and reads their footers. Rows are read by executors.
+
+mod catalog;
+mod engine;
+mod error;
+mod flight;
+mod session;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use collet_proto::link::CoordinatorLink;
+use collet_storage::Storage;
+use tokio::net::TcpListener;
+
+use crate::catalog::Catalog;
+use crate::engine::Engine;
+pub use crate::error::Error;
+use crate::session::Shared;
+pub use crate::session::{Query, Session, THREAD_STACK_BYTES};
+
+#[derive(Clone)]
+pub struct Coordinator {
+    shared: Arc<Shared>,
+}
+
+impl Coordinator {
+    /// Opens the catalog under `state`, or in memory if there is none, and adds the tables found in `data`.
+    /// The current runtime's threads need stacks of [`THREAD_STACK_BYTES`].
+    pub async fn start(
+        state: Option<&Path>,
+        data: Option<&str>,
+        storage: Arc<Storage>,
+        shuffle: collet_shuffle::Client,
+    ) -> Result<Self, Error> {
+        let discovered = match data {
+            Some(data) => storage.discover(data).await?,
+            None => Vec::new(),
+        };
+        let catalog = Catalog::open(state, discovered)?;
+        Ok(Self { shared: Arc::new(Shared::new(catalog, storage, Engine::start(shuffle))) })
+    }
+
+    /// Takes on a worker inside this process.
+    pub fn attach(&self, link: CoordinatorLink) {
+        self.shared.engine.attach(link);
+    }
+
+    pub fn session(&self) -> Session {
+        Session::new(Arc::clone(&self.shared))
+    }
+
+    /// Serves Flight SQL clients and workers on the one port, until the future is dropped.
+    pub async fn serve(self, listener: TcpListener) -> Result<(), tonic::transport::Error> {
+        flight::serve(self, listener).await
+    }
+}

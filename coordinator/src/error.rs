@@ -1,0 +1,162 @@
+//! What a client is told when a statement fails: one short message and a gRPC code.
+
+use collet_proto::TaskError;
+use datafusion::error::DataFusionError;
+use datafusion::sql::sqlparser::parser::ParserError;
+use itertools::Itertools;
+use tonic::{Code, Status};
+
+/// The text travels percent-encoded in an HTTP/2 trailer, of which some clients accept only 8 KiB.
+const MAX_MESSAGE_BYTES: usize = 2000;
+
+/// Labels that libraries put before a message as it passes through them. They tell the user nothing.
+const LABELS: &[&str] = &[
+    "Arrow error: ",
+    "Error during planning: ",
+    "Execution error: ",
+    "External error: ",
+    "External: ",
+    "Invalid or Unsupported Configuration: ",
+    "Object Store error: ",
+    "Schema error: ",
+];
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    code: Code,
+    message: String,
+}
+
+impl Error {
+    pub(crate) fn new(code: Code, message: impl Into<String>) -> Self {
+        Self { code, message: shorten(message.into()) }
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(Code::InvalidArgument, message)
+    }
+
+    pub(crate) fn unsupported(message: impl Into<String>) -> Self {
+        Self::new(Code::Unimplemented, message)
+    }
+
+    /// Says where the error arose.
+    pub(crate) fn within(self, place: &str) -> Self {
+        Self::new(self.code, format!("{place}: {}", self.message))
+    }
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        Self::new(error.code, error.message)
+    }
+}
+
+impl From<arrow::error::ArrowError> for Error {
+    fn from(error: arrow::error::ArrowError) -> Self {
+        DataFusionError::from(error).into()
+    }
+}
+
+impl From<DataFusionError> for Error {
+    fn from(error: DataFusionError) -> Self {
+        let root = error.find_root();
+        let message = match root {
+            DataFusionError::SQL(cause, _) => match cause.as_ref() {
+                ParserError::TokenizerError(text) | ParserError::ParserError(text) => format!("syntax error: {text}"),
+                ParserError::RecursionLimitExceeded => {
+                    "the statement nests too deeply; flatten it, or raise datafusion.sql_parser.recursion_limit".into()
+                }
+            },
+            DataFusionError::Internal(text) => format!("internal error: {text}"),
+            DataFusionError::NotImplemented(text) if text.to_lowercase().contains("support") => text.clone(),
+            _ => without_labels(&error.strip_backtrace()),
+        };
+        Self::new(code(root), message)
+    }
+}
+
+fn code(root: &DataFusionError) -> Code {
+    match root {
+        DataFusionError::NotImplemented(_) => Code::Unimplemented,
+        DataFusionError::ResourcesExhausted(_) => Code::ResourceExhausted,
+        DataFusionError::Internal(_) | DataFusionError::ExecutionJoin(_) => Code::Internal,
+        DataFusionError::IoError(_) | DataFusionError::ObjectStore(_) | DataFusionError::ParquetError(_) => {
+            Code::FailedPrecondition
+        }
+        DataFusionError::External(cause) => match cause.downcast_ref::<TaskError>() {
+            Some(TaskError::Query(_)) => Code::InvalidArgument,
+            Some(TaskError::OutOfMemory(_)) => Code::ResourceExhausted,
+            Some(TaskError::Shuffle(_)) => Code::Unavailable,
+            Some(TaskError::Cancelled) => Code::Cancelled,
+            Some(TaskError::Bug(_)) => Code::Internal,
+            None => Code::Unknown,
+        },
+        _ => Code::InvalidArgument,
+    }
+}
+
+/// Works on the text, because an error from an executor has lost its structure on the way.
+fn without_labels(text: &str) -> String {
+    let mut parts: Vec<_> = text.split("\ncaused by\n").map(strip_labels).collect();
+    let cause = parts.pop();
+    parts.into_iter().filter(|context| !names_a_rule(context)).chain(cause).join(": ")
+}
+
+fn strip_labels(text: &str) -> &str {
+    LABELS.iter().find_map(|label| text.strip_prefix(label)).map_or(text, strip_labels)
+}
+
+/// DataFusion names the analyzer or optimizer rule that came upon an error.
+fn names_a_rule(context: &str) -> bool {
+    context.starts_with("Optimizer rule ") || context.chars().all(|c| c.is_ascii_lowercase() || c == '_')
+}
+
+/// Cuts from the middle: a message that quotes a long expression often ends with the cause.
+fn shorten(message: String) -> String {
+    if message.len() <= MAX_MESSAGE_BYTES {
+        return message;
+    }
+    let head = message.floor_char_boundary(MAX_MESSAGE_BYTES * 2 / 3);
+    let tail = message.ceil_char_boundary(message.len() - MAX_MESSAGE_BYTES / 4);
+    format!("{} ... {}", &message[..head], &message[tail..])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[track_caller]
+    fn check(error: DataFusionError, code: Code, message: &str) {
+        let error = Error::from(error);
+        assert_eq!((error.code, error.message.as_str()), (code, message));
+    }
+
+    #[test]
+    fn labels_are_stripped_however_many_there_are() {
+        let remote = TaskError::Query("Execution error: Arrow error: Divide by zero error".into());
+        let wrapped = DataFusionError::External(Box::new(DataFusionError::External(Box::new(remote))));
+        check(wrapped, Code::InvalidArgument, "Divide by zero error");
+    }
+
+    #[test]
+    fn context_is_kept_unless_it_names_a_rule() {
+        let error = DataFusionError::Plan("no such column".into()).context("type_coercion").context("in a.csv");
+        check(error, Code::InvalidArgument, "in a.csv: no such column");
+    }
+
+    #[test]
+    fn a_task_error_chooses_the_code() {
+        let error = TaskError::OutOfMemory("a sort".into());
+        let message = error.to_string();
+        check(DataFusionError::External(Box::new(error)), Code::ResourceExhausted, &message);
+    }
+
+    #[test]
+    fn a_long_message_keeps_both_ends() {
+        let message = Error::invalid(format!("start {} end", "é".repeat(100_000))).message;
+        assert!(message.len() <= MAX_MESSAGE_BYTES);
+        assert!(message.starts_with("start é") && message.ends_with("é end"));
+    }
+}

@@ -1,0 +1,45 @@
+//! The Flight SQL server.
+//!
+//! It implements `FlightService` itself, because arrow-flight's `FlightSqlService` can express neither
+//! `is_update` nor sessions. A session belongs to its connection, a prepared statement's handle is its SQL, and an
+//! unread ticket expires, so a client that vanishes leaves nothing behind.
+
+mod connection;
+mod messages;
+mod service;
+mod tickets;
+mod wire;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arrow_flight::flight_service_server::FlightServiceServer;
+use parking_lot::Mutex;
+use tokio::net::TcpListener;
+
+use self::service::Service;
+use self::tickets::Tickets;
+use crate::Coordinator;
+
+/// As much as ADBC will send, so that an oversized statement gets our refusal rather than the transport's.
+const MAX_REQUEST_BYTES: usize = 16 << 20;
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(10);
+
+pub async fn serve(coordinator: Coordinator, listener: TcpListener) -> Result<(), tonic::transport::Error> {
+    let tickets = Arc::new(Mutex::new(Tickets::default()));
+    let flight = FlightServiceServer::new(Service::new(Arc::clone(&tickets)));
+    let server = tonic::transport::Server::builder()
+        .add_service(flight.max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(coordinator.shared.engine.cluster_service())
+        .serve_with_incoming(connection::accept(coordinator, listener));
+    let expiry = async {
+        loop {
+            tokio::time::sleep(EXPIRY_INTERVAL).await;
+            tickets.lock().expire(Instant::now());
+        }
+    };
+    tokio::select! {
+        result = server => result,
+        never = expiry => never,
+    }
+}

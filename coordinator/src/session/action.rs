@@ -1,0 +1,98 @@
+//! Sorts planned statements into queries, updates and refusals.
+
+use collet_storage::TableDefinition;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{TableReference, not_impl_err};
+use datafusion::logical_expr::{CreateExternalTable, CreateView, DdlStatement, LogicalPlan, Statement};
+use itertools::Itertools;
+
+use super::Query;
+use super::settings::Settings;
+use crate::Error;
+use crate::catalog::{Entry, IfExists, IfMissing, Kind, View};
+
+pub enum Action {
+    Query(Box<Query>),
+    Update(Update),
+}
+
+pub enum Update {
+    Set { name: String, value: String },
+    Reset { name: String },
+    Create { name: String, entry: Box<Entry>, if_exists: IfExists },
+    Drop { name: String, kind: Kind, if_missing: IfMissing },
+}
+
+/// The update that `plan` asks for, or `None` if it is a query.
+pub fn classify(plan: &LogicalPlan, sql: &str, settings: &Settings) -> Result<Option<Update>, Error> {
+    let drop = |name, kind, if_exists| {
+        let if_missing = if if_exists { IfMissing::Ignore } else { IfMissing::Fail };
+        Ok::<_, Error>(Update::Drop { name: own_name(name, settings)?, kind, if_missing })
+    };
+    Ok(Some(match plan {
+        LogicalPlan::Statement(Statement::SetVariable(set)) => {
+            Update::Set { name: set.variable.clone(), value: set.value.clone() }
+        }
+        LogicalPlan::Statement(Statement::ResetVariable(reset)) => Update::Reset { name: reset.variable.clone() },
+        LogicalPlan::Ddl(DdlStatement::CreateExternalTable(table)) => create_table(table, settings)?,
+        LogicalPlan::Ddl(DdlStatement::CreateView(view)) => create_view(view, sql, settings)?,
+        LogicalPlan::Ddl(DdlStatement::DropTable(table)) => drop(&table.name, Kind::Table, table.if_exists)?,
+        LogicalPlan::Ddl(DdlStatement::DropView(view)) => drop(&view.name, Kind::View, view.if_exists)?,
+        _ => return check_query(plan).map(|()| None),
+    }))
+}
+
+fn create_table(table: &CreateExternalTable, settings: &Settings) -> Result<Update, Error> {
+    let if_exists = match (table.if_not_exists, table.or_replace) {
+        (true, true) => return Err(Error::invalid("write either OR REPLACE or IF NOT EXISTS, not both")),
+        (true, false) => IfExists::Keep,
+        (false, true) => IfExists::Replace,
+        (false, false) => IfExists::Fail,
+    };
+    let entry = Box::new(Entry::Table(TableDefinition::from_statement(table)?));
+    Ok(Update::Create { name: own_name(&table.name, settings)?, entry, if_exists })
+}
+
+fn create_view(view: &CreateView, sql: &str, settings: &Settings) -> Result<Update, Error> {
+    if view.temporary {
+        return Err(Error::unsupported("temporary views are not supported"));
+    }
+    check_query(&view.input)?;
+    if let Some(name) = view.input.schema().fields().iter().map(|field| field.name()).duplicates().next() {
+        return Err(Error::invalid(format!("the view has two columns named '{name}'; rename one with AS")));
+    }
+    // The text as written, since printing a syntax tree does not always give the same statement back.
+    let entry = Box::new(Entry::View(View { sql: sql.to_owned(), settings: settings.for_reading_sql() }));
+    let if_exists = if view.or_replace { IfExists::Replace } else { IfExists::Fail };
+    Ok(Update::Create { name: own_name(&view.name, settings)?, entry, if_exists })
+}
+
+fn own_name(reference: &TableReference, settings: &Settings) -> Result<String, Error> {
+    settings.name_in_catalog(reference).ok_or_else(|| {
+        let (_, schema) = settings.home();
+        Error::invalid(format!("cannot change '{reference}': tables and views belong in the schema '{schema}'"))
+    })
+}
+
+/// Looks at every node, because `EXPLAIN`, `WITH` and `SELECT INTO` can hold a write below the top.
+fn check_query(plan: &LogicalPlan) -> Result<(), Error> {
+    const READ_ONLY: &str = "Collet does not write data yet";
+    plan.apply_with_subqueries(|node| match node {
+        LogicalPlan::Copy(_) => not_impl_err!("COPY is not supported: {READ_ONLY}"),
+        LogicalPlan::Dml(dml) => not_impl_err!("{} is not supported: {READ_ONLY}", dml.name().to_uppercase()),
+        LogicalPlan::Ddl(DdlStatement::CreateMemoryTable(_)) => {
+            not_impl_err!("CREATE TABLE is not supported: {READ_ONLY}. Use CREATE EXTERNAL TABLE or CREATE VIEW")
+        }
+        LogicalPlan::Ddl(ddl) => not_impl_err!("this statement ({}) is not supported", ddl.name()),
+        LogicalPlan::Statement(Statement::TransactionStart(_) | Statement::TransactionEnd(_)) => {
+            not_impl_err!("transactions are not supported: each statement takes effect by itself")
+        }
+        LogicalPlan::Statement(statement) => not_impl_err!("this statement ({}) is not supported", statement.name()),
+        _ => Ok(TreeNodeRecursion::Continue),
+    })?;
+    if plan.get_parameter_names()?.is_empty() {
+        Ok(())
+    } else {
+        Err(Error::unsupported("parameters are not supported; write the values in the SQL"))
+    }
+}

@@ -1,0 +1,164 @@
+//! One client's settings, and the path from its SQL to a query or a change.
+//!
+//! Planning has no side effects. A statement is first turned into an [`Action`], and only
+//! [`Session::execute`] goes on to apply it.
+
+mod action;
+mod parse;
+mod resolve;
+mod settings;
+mod tables;
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Field, Schema, SchemaRef};
+use collet_storage::Storage;
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::LogicalPlan;
+use futures::stream::{BoxStream, StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use tonic::Code;
+
+use self::action::{Action, Update};
+use self::settings::Settings;
+use crate::Error;
+use crate::catalog::{Catalog, Entry, Kind};
+use crate::engine::Engine;
+
+/// Planning recurses over syntax trees as deep as `parse` allows, and not all of that code guards its stack.
+/// Only the pages that are touched take memory.
+pub const THREAD_STACK_BYTES: usize = 256 << 20;
+
+/// Well below the size of tokio's blocking pool, which a planner also needs for its file I/O.
+const CONCURRENT_PLANNERS: usize = 64;
+
+/// What all sessions have in common.
+pub(crate) struct Shared {
+    pub engine: Engine,
+    catalog: Catalog,
+    storage: Arc<Storage>,
+    defaults: Settings,
+    planners: Arc<Semaphore>,
+}
+
+/// Clones share their settings.
+#[derive(Clone)]
+pub struct Session {
+    shared: Arc<Shared>,
+    settings: Arc<Mutex<Settings>>,
+}
+
+/// A planned query, with its files and its start time fixed. It holds nothing on the workers until it runs.
+pub struct Query {
+    engine: Engine,
+    sql: String,
+    plan: LogicalPlan,
+    state: SessionState,
+    schema: SchemaRef,
+}
+
+impl Shared {
+    pub fn new(catalog: Catalog, storage: Arc<Storage>, engine: Engine) -> Self {
+        let defaults = Settings::new(collet_planner::session_state());
+        Self { engine, catalog, storage, defaults, planners: Arc::new(Semaphore::new(CONCURRENT_PLANNERS)) }
+    }
+}
+
+impl Session {
+    pub(crate) fn new(shared: Arc<Shared>) -> Self {
+        Self { settings: Arc::new(Mutex::new(shared.defaults.clone())), shared }
+    }
+
+    /// Plans a query and returns it unstarted. Any other statement is carried out before this returns `None`.
+    pub async fn execute(&self, sql: String) -> Result<Option<Query>, Error> {
+        self.off_runtime(async move |session| match session.plan(sql).await? {
+            Action::Query(query) => Ok(Some(*query)),
+            Action::Update(update) => session.apply(update).await.map(|()| None),
+        })
+        .await
+    }
+
+    /// The columns of a query, or `None` for any other statement. Changes nothing.
+    pub(crate) async fn describe(&self, sql: String) -> Result<Option<SchemaRef>, Error> {
+        self.off_runtime(async move |session| match session.plan(sql).await? {
+            Action::Query(query) => Ok(Some(query.schema)),
+            Action::Update(_) => Ok(None),
+        })
+        .await
+    }
+
+    /// Forgets every `SET`.
+    pub(crate) fn reset(&self) {
+        *self.settings.lock() = self.shared.defaults.clone();
+    }
+
+    /// Runs `work` on a blocking thread, where neither a long plan nor a panic can harm other connections.
+    /// If the caller goes away, the work stops at its next wait.
+    async fn off_runtime<T: Send + 'static>(
+        &self,
+        work: impl AsyncFnOnce(Session) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let permit = Arc::clone(&self.shared.planners).acquire_owned().await;
+        let (session, abandoned) = (self.clone(), CancellationToken::new());
+        let _guard = abandoned.clone().drop_guard();
+        let thread = tokio::task::spawn_blocking(move || {
+            let _permit = permit;
+            Handle::current().block_on(abandoned.run_until_cancelled(work(session)))
+        });
+        match thread.await {
+            Ok(outcome) => outcome.unwrap_or_else(|| Err(Error::new(Code::Cancelled, "cancelled"))),
+            Err(panic) => Err(Error::new(Code::Internal, format!("internal error while planning: {panic}"))),
+        }
+    }
+
+    async fn plan(&self, sql: String) -> Result<Action, Error> {
+        let settings = self.settings.lock().clone();
+        let (plan, state) = resolve::plan(&self.shared, &settings, &sql).await?;
+        if let Some(update) = action::classify(&plan, &sql, &settings)? {
+            return Ok(Action::Update(update));
+        }
+        // An optimizer can change its mind about nullability after the schema has gone to the client.
+        let columns = Engine::result_schema(&plan, &state)?;
+        let fields = columns.fields().iter().map(|field| Field::clone(field).with_nullable(true));
+        let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
+        Ok(Action::Query(Box::new(Query { engine: self.shared.engine.clone(), sql, plan, state, schema })))
+    }
+
+    async fn apply(&self, update: Update) -> Result<(), Error> {
+        let Shared { catalog, storage, .. } = &*self.shared;
+        match update {
+            Update::Set { name, value } => self.settings.lock().set(&name, &value),
+            Update::Reset { name } => self.settings.lock().reset(&name),
+            Update::Drop { name, kind, if_missing } => catalog.remove(&name, kind, if_missing),
+            Update::Create { name, entry, if_exists } => {
+                if let Entry::Table(definition) = &*entry {
+                    if !catalog.admits(&name, Kind::Table, if_exists)? {
+                        return Ok(());
+                    }
+                    // A bad location is reported to its author, not to the first person who queries it.
+                    storage.open(definition).await?;
+                }
+                catalog.create(&name, *entry, if_exists)
+            }
+        }
+    }
+}
+
+impl Query {
+    /// Every column is nullable.
+    pub fn schema(&self) -> SchemaRef {
+        Arc::clone(&self.schema)
+    }
+
+    /// The query starts when the stream is first polled, and is cancelled when the stream is dropped.
+    pub fn run(self) -> BoxStream<'static, Result<RecordBatch, Error>> {
+        self.engine.run(self.sql, self.plan, self.state, self.schema).map_err(Error::from).boxed()
+    }
+}
+
+#[cfg(test)]
+mod tests;

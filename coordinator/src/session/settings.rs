@@ -1,0 +1,113 @@
+//! A session's settings: the server's defaults, and the `SET`s made over them.
+
+use std::sync::Arc;
+
+use datafusion::common::TableReference;
+use datafusion::execution::{SessionState, SessionStateBuilder};
+
+use crate::Error;
+
+/// Operators allocate a whole batch up front, and a failed allocation ends the process.
+const MAX_BATCH_ROWS: usize = 1 << 20;
+
+#[derive(Clone)]
+pub struct Settings {
+    defaults: Arc<SessionState>,
+    /// In the order they were made, since one setting can stand for several.
+    changes: Vec<(String, String)>,
+    current: Arc<SessionState>,
+}
+
+impl Settings {
+    pub fn new(mut defaults: SessionState) -> Self {
+        let catalog = &mut defaults.config_mut().options_mut().catalog;
+        catalog.information_schema = true;
+        catalog.create_default_catalog_and_schema = false;
+        let defaults = Arc::new(defaults);
+        Self { current: Arc::clone(&defaults), defaults, changes: Vec::new() }
+    }
+
+    pub fn state(&self) -> &SessionState {
+        &self.current
+    }
+
+    /// The SQL catalog and schema that hold all tables and views.
+    pub fn home(&self) -> (&str, &str) {
+        let catalog = &self.defaults.config_options().catalog;
+        (&catalog.default_catalog, &catalog.default_schema)
+    }
+
+    /// The unqualified name, if `reference` points into the home schema.
+    pub fn name_in_catalog(&self, reference: &TableReference) -> Option<String> {
+        let catalog = &self.current.config_options().catalog;
+        let full = reference.clone().resolve(&catalog.default_catalog, &catalog.default_schema);
+        ((&*full.catalog, &*full.schema) == self.home()).then(|| full.table.to_string())
+    }
+
+    pub fn set(&mut self, name: &str, value: &str) -> Result<(), Error> {
+        self.check_name(name)?;
+        let mut changes = self.changes_except(|changed| changed == name);
+        changes.push((name.to_owned(), value.to_owned()));
+        *self = self.with_changes(changes)?;
+        Ok(())
+    }
+
+    /// Goes back to Collet's default, which need not be DataFusion's.
+    pub fn reset(&mut self, name: &str) -> Result<(), Error> {
+        if name != "all" {
+            self.check_name(name)?;
+        }
+        *self = self.with_changes(self.changes_except(|changed| name == "all" || changed == name))?;
+        Ok(())
+    }
+
+    /// The changes that decide what a piece of SQL means. A view keeps its author's.
+    pub fn for_reading_sql(&self) -> Vec<(String, String)> {
+        self.changes_except(|name| !affects_reading(name))
+    }
+
+    /// These settings, but reading SQL as another session's [`Self::for_reading_sql`] says.
+    pub fn reading_sql_with(&self, theirs: &[(String, String)]) -> Result<Self, Error> {
+        if self.for_reading_sql() == theirs {
+            return Ok(self.clone());
+        }
+        self.with_changes([self.changes_except(affects_reading).as_slice(), theirs].concat())
+    }
+
+    fn check_name(&self, name: &str) -> Result<(), Error> {
+        if name.starts_with("datafusion.runtime.") {
+            return Err(Error::invalid(format!(
+                "{name} cannot be set by a session; the server's flags, such as --memory, decide its resources"
+            )));
+        }
+        if self.defaults.config_options().entries().iter().all(|entry| entry.key != name) {
+            return Err(Error::invalid(format!("there is no setting '{name}'; SHOW ALL lists them")));
+        }
+        Ok(())
+    }
+
+    fn changes_except(&self, unwanted: impl Fn(&str) -> bool) -> Vec<(String, String)> {
+        self.changes.iter().filter(|(name, _)| !unwanted(name)).cloned().collect()
+    }
+
+    fn with_changes(&self, changes: Vec<(String, String)>) -> Result<Self, Error> {
+        let mut config = self.defaults.config().clone();
+        for (name, value) in &changes {
+            config.options_mut().set(name, value).map_err(|error| {
+                let cause = Error::from(error).to_string();
+                let cause = cause.strip_prefix(&format!("Error setting config {name}: ")).unwrap_or(&cause);
+                Error::invalid(format!("cannot set {name} to '{value}': {cause}"))
+            })?;
+        }
+        if config.batch_size() > MAX_BATCH_ROWS {
+            return Err(Error::invalid(format!("datafusion.execution.batch_size can be at most {MAX_BATCH_ROWS}")));
+        }
+        // Building hands the new options to the functions that keep a copy, as `now()` does of the time zone.
+        let current = SessionStateBuilder::new_from_existing(SessionState::clone(&self.defaults)).with_config(config);
+        Ok(Self { defaults: Arc::clone(&self.defaults), changes, current: Arc::new(current.build()) })
+    }
+}
+
+fn affects_reading(name: &str) -> bool {
+    name.starts_with("datafusion.sql_parser.") || name.starts_with("datafusion.catalog.")
+}

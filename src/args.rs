@@ -1,0 +1,193 @@
+//! The commands and their flags.
+
+use std::io::{self, IsTerminal};
+use std::num::{NonZeroU16, NonZeroUsize};
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
+/// A distributed SQL engine for Parquet, CSV and JSON files
+#[derive(Parser)]
+#[command(name = "collet", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run SQL, in this process or on a server
+    Sql(Sql),
+    /// Run every role in one process, and answer Flight SQL
+    Serve {
+        #[command(flatten)]
+        server: Server,
+        #[command(flatten)]
+        compute: Compute,
+    },
+    /// Run a cluster's coordinator, which plans queries and answers Flight SQL
+    Coordinator(Server),
+    /// Run a cluster's executor, which runs tasks
+    Executor {
+        #[command(flatten)]
+        worker: Worker,
+        #[command(flatten)]
+        compute: Compute,
+    },
+    /// Run a cluster's shuffle node, which holds data between stages
+    Shuffle {
+        #[command(flatten)]
+        worker: Worker,
+        #[command(flatten)]
+        space: Space,
+    },
+    /// Generate TPC-H data if it is absent, then run, check and time the queries
+    Tpch(collet_tpch::Args),
+    /// As tpch, for TPC-DS
+    Tpcds(collet_tpch::Args),
+}
+
+#[derive(Args)]
+pub struct Sql {
+    /// Make a table of each subfolder and file here
+    #[arg(long, env = "COLLET_DATA", value_name = "DIR", conflicts_with = "connect")]
+    pub data: Option<String>,
+    /// Send the SQL to the server at grpc://HOST:PORT
+    #[arg(long, env = "COLLET_CONNECT", value_name = "URL")]
+    pub connect: Option<String>,
+    /// Run these statements and exit
+    #[arg(
+        short,
+        long,
+        env = "COLLET_COMMAND",
+        value_name = "SQL",
+        conflicts_with = "file",
+        allow_hyphen_values = true
+    )]
+    pub command: Option<String>,
+    /// Run the statements in this file and exit
+    #[arg(short, long, env = "COLLET_FILE")]
+    pub file: Option<PathBuf>,
+    /// How to print results
+    #[arg(long, env = "COLLET_FORMAT", default_value = "table")]
+    pub format: Format,
+    #[command(flatten, next_help_heading = "Without --connect")]
+    pub compute: Compute,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Format {
+    Table,
+    Csv,
+    Json,
+}
+
+#[derive(Args)]
+pub struct Server {
+    /// Where clients and workers connect
+    #[arg(long, env = "COLLET_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:50051")]
+    pub listen: String,
+    /// Answer GET /health here
+    #[arg(long, env = "COLLET_HTTP", value_name = "ADDR")]
+    pub http: Option<String>,
+    /// Keep the catalog in this folder, so that it survives a restart [default: in memory]
+    #[arg(long, env = "COLLET_STATE", value_name = "DIR")]
+    pub state: Option<PathBuf>,
+    /// Make a table of each subfolder and file here
+    #[arg(long, env = "COLLET_DATA", value_name = "DIR")]
+    pub data: Option<String>,
+    /// Let SQL read below this folder, besides --data. May be repeated, or be a list with commas
+    #[arg(long, env = "COLLET_ALLOW", value_name = "DIR", value_delimiter = ',')]
+    pub allow: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Worker {
+    /// The coordinator to join, as grpc://HOST:PORT
+    #[arg(long, env = "COLLET_COORDINATOR", value_name = "URL")]
+    pub coordinator: String,
+    /// This worker's own address. Port 0 is any free port
+    #[arg(long, env = "COLLET_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:0")]
+    pub listen: String,
+}
+
+#[derive(Args, Default)]
+pub struct Compute {
+    /// How many tasks run at once [default: the number of cores]
+    #[arg(long, env = "COLLET_SLOTS", value_name = "N")]
+    slots: Option<NonZeroU16>,
+    #[command(flatten)]
+    pub space: Space,
+    /// The most table data to cache. There is no such cache yet, so any limit is met
+    #[arg(long, env = "COLLET_CACHE_SIZE", value_name = "SIZE", value_parser = size)]
+    cache_size: Option<u64>,
+}
+
+#[derive(Args, Default)]
+pub struct Space {
+    /// The memory budget of the process, as in 512MiB or 8GB [default: a share of the machine's]
+    #[arg(long, env = "COLLET_MEMORY", value_name = "SIZE", value_parser = size)]
+    memory: Option<u64>,
+    /// Where data goes when memory is full [default: the system's temporary folder]
+    #[arg(long, env = "COLLET_SPILL_DIR", value_name = "DIR")]
+    spill_dir: Option<PathBuf>,
+}
+
+impl Command {
+    pub fn is_server(&self) -> bool {
+        !matches!(self, Self::Sql(_) | Self::Tpch(_) | Self::Tpcds(_))
+    }
+}
+
+impl Sql {
+    pub fn is_shell(&self) -> bool {
+        self.command.is_none() && self.file.is_none() && io::stdin().is_terminal()
+    }
+}
+
+impl Compute {
+    pub fn slots(&self) -> usize {
+        let given = self.slots.map(NonZeroUsize::from);
+        given.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get)
+    }
+}
+
+impl Space {
+    /// `--memory`, or else `default_percent` of what the machine or its cgroup has.
+    pub fn memory_bytes(&self, default_percent: u64) -> u64 {
+        self.memory.unwrap_or_else(|| {
+            let ram = MemoryRefreshKind::nothing().with_ram();
+            let system = System::new_with_specifics(RefreshKind::nothing().with_memory(ram));
+            let total = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
+            total / 100 * default_percent
+        })
+    }
+
+    pub fn spill_dir(&self) -> PathBuf {
+        self.spill_dir.clone().unwrap_or_else(std::env::temp_dir)
+    }
+}
+
+fn size(text: &str) -> Result<u64, &'static str> {
+    text.parse().map(|size: ByteSize| size.as_u64()).map_err(|_| "write a size such as 512MiB or 8GB")
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_flag_has_an_environment_variable_of_its_name() {
+        Cli::command().debug_assert();
+        for command in Cli::command().get_subcommands() {
+            for flag in command.get_arguments() {
+                let expected = format!("COLLET_{}", flag.get_long().unwrap().replace('-', "_").to_uppercase());
+                assert_eq!(flag.get_env().and_then(|name| name.to_str()), Some(expected.as_str()));
+            }
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! Starts the coordinator, the executor and the shuffle node, alone or together.
+//!
+//! A server takes its ports first and says "listening on" last, so that the line means it is ready.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use collet_coordinator::Coordinator;
+use collet_executor::Executor;
+use collet_proto::link::{self, WorkerLink};
+use collet_shuffle::{Client, Store};
+use collet_storage::{Access, Storage};
+use tempfile::TempDir;
+use tokio::net::TcpListener;
+use tokio::runtime::Handle;
+use tonic::transport::Endpoint;
+
+use crate::args::{Compute, Server, Space, Worker};
+use crate::health;
+
+// Shares of the machine's memory, when there is no --memory. Two executors and a shuffle node fit on one machine.
+const ALL_ROLES_PERCENT: u64 = 70;
+const EXECUTOR_PERCENT: u64 = 30;
+const SHUFFLE_PERCENT: u64 = 20;
+
+// Shares of the budget of a process that has every role. The rest is for planning and for results on their way out.
+const EMBEDDED_EXECUTOR_PERCENT: u64 = 55;
+const EMBEDDED_SHUFFLE_PERCENT: u64 = 35;
+
+/// Keeps a worker from spinning if a coordinator accepts it and at once hangs up.
+const REJOIN_PAUSE: Duration = Duration::from_millis(100);
+
+/// The process's own folder under `--spill-dir`. Dropping this removes it, whatever its users still hold.
+#[derive(Default)]
+pub struct Spill(Option<TempDir>);
+
+impl Spill {
+    fn create(&mut self, space: &Space) -> Result<PathBuf> {
+        let parent = space.spill_dir();
+        let folder = fs::create_dir_all(&parent).and_then(|()| TempDir::with_prefix_in("collet-", &parent));
+        let folder = folder.with_context(|| format!("cannot use {} as --spill-dir", parent.display()))?;
+        Ok(self.0.insert(folder).path().to_owned())
+    }
+}
+
+/// Every role in this process, joined by channels. It opens no socket.
+pub async fn embed(
+    state: Option<&Path>,
+    data: Option<&str>,
+    access: Access,
+    compute: &Compute,
+    spill: &mut Spill,
+) -> Result<Coordinator> {
+    let storage = open_storage(access)?;
+    let spill_dir = spill.create(&compute.space)?;
+    let percent = compute.space.memory_bytes(ALL_ROLES_PERCENT) / 100;
+    let store = Store::new(percent * EMBEDDED_SHUFFLE_PERCENT, &spill_dir)?;
+    let shuffle = Client::new(Some(Arc::clone(&store)), Handle::current());
+    let coordinator = Coordinator::start(state, data, Arc::clone(&storage), shuffle.clone()).await?;
+    let memory_bytes = percent * EMBEDDED_EXECUTOR_PERCENT;
+    let config = collet_executor::Config { slots: compute.slots(), memory_bytes, spill_dir };
+    let executor = Executor::new(config, storage, shuffle).context("cannot start the executor")?;
+
+    let attach = || {
+        let (worker_end, coordinator_end) = link::local();
+        coordinator.attach(coordinator_end);
+        worker_end
+    };
+    let (store_link, executor_link) = (attach(), attach());
+    tokio::spawn(async move { store.work(store_link, link::LOCAL.to_owned()).await });
+    tokio::spawn(async move { executor.work(executor_link, link::LOCAL.to_owned()).await });
+    Ok(coordinator)
+}
+
+/// Starts a server over `data` on a free loopback port, for a client in this process, and returns its URL.
+pub async fn serve_privately(data: &Path, spill: &mut Spill) -> Result<String> {
+    let data = data.to_str().with_context(|| format!("{} is not a UTF-8 path", data.display()))?;
+    let (listener, address) = bind("127.0.0.1:0").await?;
+    let coordinator = embed(None, Some(data), Access::Below(vec![data.to_owned()]), &Compute::default(), spill).await?;
+    tokio::spawn(coordinator.serve(listener));
+    Ok(format!("grpc://{address}"))
+}
+
+pub async fn serve(args: Server, compute: Compute, spill: &mut Spill) -> Result<()> {
+    answer_clients(&args, embed(args.state.as_deref(), args.data.as_deref(), access(&args), &compute, spill)).await
+}
+
+pub async fn coordinator(args: Server) -> Result<()> {
+    let start = async {
+        let (storage, shuffle) = (open_storage(access(&args))?, Client::new(None, Handle::current()));
+        Ok(Coordinator::start(args.state.as_deref(), args.data.as_deref(), storage, shuffle).await?)
+    };
+    answer_clients(&args, start).await
+}
+
+async fn answer_clients(args: &Server, start: impl Future<Output = Result<Coordinator>>) -> Result<()> {
+    let (listener, address) = bind(&args.listen).await?;
+    let http = match &args.http {
+        Some(address) => Some(bind(address).await?),
+        None => None,
+    };
+    let coordinator = start.await?;
+    if args.state.is_none() {
+        tracing::info!("there is no --state, so tables and views made with SQL last only until this server stops");
+    }
+    if let Some((_, address)) = &http {
+        tracing::info!("health checks at http://{address}/health");
+    }
+    announce("Flight SQL", address);
+    let flight = async { coordinator.serve(listener).await.context("the Flight SQL server failed") };
+    match http {
+        Some((listener, _)) => tokio::try_join!(flight, health::serve(listener)).map(drop),
+        None => flight.await,
+    }
+}
+
+pub async fn executor(args: Worker, compute: Compute, spill: &mut Spill) -> Result<()> {
+    let coordinator = link::endpoint(&args.coordinator)?;
+    let (listener, address) = bind(&args.listen).await?;
+    let (memory_bytes, spill_dir) = (compute.space.memory_bytes(EXECUTOR_PERCENT), spill.create(&compute.space)?);
+    let config = collet_executor::Config { slots: compute.slots(), memory_bytes, spill_dir };
+    // The coordinator has checked every path in a task.
+    let executor = Executor::new(config, open_storage(Access::Anywhere)?, Client::new(None, Handle::current()))
+        .context("cannot start the executor")?;
+    announce("executor", address);
+    tokio::select! {
+        result = health::serve(listener) => result,
+        never = stay_joined(&coordinator, async |link| executor.work(link, address.to_string()).await) => never,
+    }
+}
+
+pub async fn shuffle(args: Worker, space: Space, spill: &mut Spill) -> Result<()> {
+    let coordinator = link::endpoint(&args.coordinator)?;
+    let (listener, address) = bind(&args.listen).await?;
+    let store = Store::new(space.memory_bytes(SHUFFLE_PERCENT), &spill.create(&space)?)?;
+    announce("shuffle node", address);
+    tokio::select! {
+        result = Arc::clone(&store).serve(listener) => Ok(result?),
+        never = stay_joined(&coordinator, async |link| store.work(link, address.to_string()).await) => never,
+    }
+}
+
+/// Never returns.
+async fn stay_joined<T>(coordinator: &Endpoint, work: impl AsyncFn(WorkerLink)) -> T {
+    loop {
+        let link = link::join(coordinator).await;
+        tracing::info!("joined the coordinator");
+        work(link).await;
+        tracing::warn!("lost the coordinator, and will join again");
+        tokio::time::sleep(REJOIN_PAUSE).await;
+    }
+}
+
+fn access(args: &Server) -> Access {
+    // An empty item, as from a trailing comma, must not stand for the current folder.
+    Access::Below(args.data.iter().chain(&args.allow).filter(|root| !root.is_empty()).cloned().collect())
+}
+
+fn open_storage(access: Access) -> Result<Arc<Storage>, collet_coordinator::Error> {
+    Ok(Storage::new(access)?)
+}
+
+async fn bind(address: &str) -> Result<(TcpListener, SocketAddr)> {
+    let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+    let address = listener.local_addr()?;
+    Ok((listener, address))
+}
+
+fn announce(role: &str, address: SocketAddr) {
+    if !address.ip().is_loopback() {
+        tracing::warn!("there is no authentication or TLS: anyone who can reach {address} can use it");
+    }
+    tracing::info!("{role} listening on {address}");
+}
