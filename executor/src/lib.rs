@@ -1,0 +1,142 @@
+//! Runs the tasks that a coordinator sends, within a number of slots and a memory budget.
+//!
+//! A slot is a thread of the compute runtime. A task that waits for I/O gives its thread up, so the coordinator
+//! may lease an executor more tasks than it has slots. The link and its heartbeats stay on the caller's runtime,
+//! where busy tasks cannot delay them.
+//!
+//! An executor holds nothing that a query needs later: all output goes to the shuffle tier or into a report.
+
+mod attempt;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use collet_operators::{Program, Services, Shared, Task};
+use collet_proto::link::{HEARTBEAT, WorkerLink};
+use collet_proto::wire::{self, from_worker, to_worker};
+use collet_proto::{AttemptId, QueryId, Scope, StageId};
+use collet_storage::Storage;
+use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
+use datafusion::execution::memory_pool::FairSpillPool;
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::execution::{SessionState, SessionStateBuilder};
+use futures::StreamExt;
+use tokio::runtime::Runtime;
+use tokio::task::JoinSet;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+/// Expressions are decoded and evaluated by recursion. Only the pages that are used cost memory.
+const STACK_BYTES: usize = 256 << 20;
+
+pub struct Config {
+    pub slots: usize,
+    pub memory_bytes: u64,
+    /// Where sorts and aggregates spill.
+    pub spill_dir: PathBuf,
+}
+
+pub struct Executor {
+    config: Config,
+    services: Services,
+    /// The functions, memory pool and spill folder that every task uses.
+    session: Arc<SessionState>,
+    /// `None` only while dropping.
+    compute: Option<Runtime>,
+}
+
+/// What an executor is doing for one coordinator. Dropping it cancels and frees all of that.
+#[derive(Default)]
+struct Work {
+    running: HashMap<AttemptId, DropGuard>,
+    reports: JoinSet<wire::Report>,
+    shared: HashMap<(QueryId, StageId), Arc<Shared>>,
+}
+
+impl Executor {
+    pub fn new(config: Config, storage: Arc<Storage>, shuffle: collet_shuffle::Client) -> std::io::Result<Self> {
+        let disk = DiskManagerBuilder::default()
+            .with_mode(DiskManagerMode::Directories(vec![config.spill_dir.clone()]))
+            .with_max_temp_directory_size(u64::MAX);
+        let environment = RuntimeEnvBuilder::new()
+            .with_memory_pool(Arc::new(FairSpillPool::new(config.memory_bytes as usize)))
+            .with_disk_manager_builder(disk)
+            .build_arc()?;
+        let session = SessionStateBuilder::new().with_default_features().with_runtime_env(environment).build();
+        let compute = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(config.slots)
+            .thread_name("compute")
+            .thread_stack_size(STACK_BYTES)
+            .enable_all()
+            .build()?;
+        Ok(Self { config, services: Services { storage, shuffle }, session: Arc::new(session), compute: Some(compute) })
+    }
+
+    /// Serves one coordinator until the link ends.
+    pub async fn work(&self, mut link: WorkerLink, address: String) {
+        let coordinator = link.sender();
+        coordinator.send(from_worker::Message::Hello(wire::Hello {
+            role: wire::Role::Executor.into(),
+            address,
+            slots: self.config.slots as u32,
+            memory_bytes: self.config.memory_bytes,
+        }));
+        let mut work = Work::default();
+        let mut heartbeat = tokio::time::interval(HEARTBEAT);
+        loop {
+            tokio::select! {
+                received = link.incoming.next() => match received {
+                    Some(wire::ToWorker { message: Some(message) }) => self.obey(message, &mut work),
+                    _ => return,
+                },
+                Some(Ok(report)) = work.reports.join_next() => {
+                    work.running.remove(&report.attempt.unwrap_or_default().into());
+                    coordinator.send(from_worker::Message::Report(report));
+                }
+                _ = heartbeat.tick() => coordinator.send(from_worker::Message::Heartbeat(self.usage())),
+            }
+        }
+    }
+
+    fn obey(&self, message: to_worker::Message, work: &mut Work) {
+        match message {
+            to_worker::Message::Run(task) => self.launch(task, work),
+            to_worker::Message::Cancel(attempt) => drop(work.running.remove(&attempt.into())),
+            to_worker::Message::Release(release) => match release.scope.map(Scope::from) {
+                Some(Scope::Query(query)) => work.shared.retain(|&(owner, _), _| owner != query),
+                Some(Scope::Stage(query, stage)) => drop(work.shared.remove(&(query, stage))),
+                Some(Scope::Attempt(_)) | None => {}
+            },
+        }
+    }
+
+    fn launch(&self, spec: wire::Task, work: &mut Work) {
+        let Some(compute) = &self.compute else { return };
+        let id = AttemptId::from(spec.attempt.unwrap_or_default());
+        let shared = Arc::clone(work.shared.entry((id.task.query, id.task.stage)).or_default());
+        let task = Task::new(id, spec, self.services.clone(), shared);
+        let (session, cancel) = (Arc::clone(&self.session), CancellationToken::new());
+        work.running.insert(id, cancel.clone().drop_guard());
+        let run = async move { Program::run(task, &session).await };
+        work.reports.spawn_on(attempt::supervise(id, run, cancel), compute.handle());
+    }
+
+    fn usage(&self) -> wire::Usage {
+        let environment = self.session.runtime_env();
+        let spill = environment.disk_manager.spilling_progress();
+        wire::Usage {
+            memory_bytes: environment.memory_pool.reserved() as u64,
+            spill_bytes: spill.current_bytes,
+            spill_files: spill.active_files_count as u64,
+        }
+    }
+}
+
+impl Drop for Executor {
+    fn drop(&mut self) {
+        // A plain drop would block, which the caller's runtime forbids.
+        if let Some(compute) = self.compute.take() {
+            compute.shutdown_background();
+        }
+    }
+}

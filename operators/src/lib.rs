@@ -1,0 +1,26 @@
+//! Collet's physical operators, and the form in which a stage travels to an executor.
+//!
+//! A stage's [`Program`] is one single-partition DataFusion plan. Its leaves name no data: each task brings its own
+//! inputs, which operators find in the [`Task`] attached to their `TaskContext`.
+//!
+//! What to run is the `planner` crate's business, and when to run it the `executor` crate's.
+
+mod codec;
+mod integers;
+mod join;
+mod key_set;
+mod operator;
+mod program;
+mod read;
+mod shared;
+mod task;
+mod write;
+
+pub use codec::{encode_expr, encode_schema};
+pub use join::{Join, Sharing, emits_build_rows};
+pub use operator::{Concat, Operator};
+pub use program::{Destination, Program};
+pub use read::{KeyFilter, Read};
+pub use shared::Shared;
+pub use task::{Services, Task, classify};
+pub use write::conform;

@@ -1,0 +1,24 @@
+//! Turns a query into stages, a few at a time, and plans the rest again as each one finishes.
+//!
+//! A [`Planner`] keeps the *residual*: a logical plan of what remains to do, in which every stage that has been cut
+//! is a leaf. It only decides. It does no I/O and reads no clock, and running stages is the coordinator's business.
+
+mod assemble;
+mod display;
+mod estimate;
+mod import;
+mod library;
+mod lower;
+mod place;
+mod plan;
+mod prune;
+mod residual;
+mod rules;
+mod settings;
+mod stage;
+
+pub use import::{collet_table, work_table};
+pub use library::Slot;
+pub use residual::Planner;
+pub use settings::{Settings, session_state};
+pub use stage::{Cluster, Exchange, Finish, Input, Output, Stage, Task};

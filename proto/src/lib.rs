@@ -14,3 +14,11 @@ pub use ids::{AttemptId, NodeId, QueryId, Scope, StageId, TaskId};
 pub mod wire {
     tonic::include_proto!("collet");
 }
+
+impl wire::ColumnRange {
+    /// Widens this range to cover `other` too.
+    pub fn include(&mut self, other: &Self) {
+        self.min = self.min.into_iter().chain(other.min).min();
+        self.max = self.max.into_iter().chain(other.max).max();
+    }
+}

@@ -1,0 +1,84 @@
+//! One running query: its stages, and where its planning has got to.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use collet_planner::{Input, Output};
+use collet_proto::wire::{self, input::Source};
+use collet_proto::{AttemptId, StageId};
+
+use super::stage::{Piece, StageRun};
+use crate::engine::records::QueryRecord;
+
+/// A stage's measurements and, for a scalar subquery, its rows.
+#[derive(Debug)]
+pub struct Sealed {
+    pub stage: StageId,
+    pub output: Output,
+    pub pieces: Vec<Piece>,
+}
+
+pub struct Query {
+    /// Its stages are filled in only when a copy is made.
+    pub record: QueryRecord,
+    pub stages: BTreeMap<StageId, StageRun>,
+    /// Stages that the planner has not been told of.
+    pub sealed: Vec<Sealed>,
+    /// How many times the planner has been asked, and whether its answer is still to come.
+    pub epoch: u32,
+    pub planning: bool,
+    pub running_tasks: usize,
+    pub worker_wait: Duration,
+    pub lacking_workers_since: Option<Instant>,
+}
+
+impl Query {
+    pub fn new(record: QueryRecord, worker_wait: Duration) -> Self {
+        let (stages, sealed) = (BTreeMap::new(), Vec::new());
+        Self { record, stages, sealed, epoch: 0, planning: false, running_tasks: 0, worker_wait, lacking_workers_since: None }
+    }
+
+    pub fn wants_planning(&self) -> bool {
+        !self.planning && (self.epoch == 0 || !self.sealed.is_empty())
+    }
+
+    pub fn next_task(&self, window: usize) -> Option<(StageId, u32)> {
+        self.stages.iter().find_map(|(&id, stage)| Some((id, stage.next_task(window)?)))
+    }
+
+    pub fn pending_tasks(&self) -> usize {
+        self.stages.values().map(StageRun::pending).sum()
+    }
+
+    /// What an executor needs to run an attempt. Its inputs name committed attempts only.
+    pub fn message(&self, attempt: AttemptId, output_node: String) -> wire::Task {
+        let run = &self.stages[&attempt.task.stage];
+        let task = &run.stage.tasks[attempt.task.index as usize];
+        let input = |(leaf, input): &(u32, Input)| {
+            let source = match input {
+                Input::Splits(splits) => Source::Splits(splits.clone()),
+                Input::Buckets(stage, buckets) => Source::Shuffle(self.stages[stage].read_buckets(buckets.clone())),
+                Input::Producers(stage, tasks) => Source::Shuffle(self.stages[stage].read_producers(tasks.clone())),
+            };
+            wire::Input { leaf: *leaf, source: Some(source) }
+        };
+        let finish = task.finish.map(|finish| wire::Finish {
+            join: finish.join,
+            part: finish.part,
+            parts: finish.parts,
+            matches: Some(run.read_buckets(finish.bucket..finish.bucket + 1)),
+        });
+        wire::Task {
+            attempt: Some(attempt.into()),
+            program: run.stage.program.clone(),
+            inputs: task.inputs.iter().map(input).collect(),
+            branches: task.branches.clone(),
+            finish,
+            output_node,
+        }
+    }
+
+    pub fn record(&self) -> QueryRecord {
+        QueryRecord { stages: self.stages.values().map(|stage| stage.record.clone()).collect(), ..self.record.clone() }
+    }
+}

@@ -1,0 +1,198 @@
+//! Drives the scheduler through races that real processes would hit only by luck.
+
+use arrow::datatypes::Schema;
+use collet_planner::{Input, Task};
+use collet_proto::TaskId;
+use expect_test::{Expect, expect};
+use itertools::Itertools;
+
+use super::*;
+
+const QUERY: QueryId = QueryId(1);
+const SHUFFLE: NodeId = NodeId(9);
+
+struct Sim {
+    scheduler: Scheduler,
+    now: Instant,
+    log: Vec<String>,
+}
+
+fn stage(id: u32, exchange: Exchange, tasks: usize) -> Stage {
+    let inputs = Vec::from_iter((id > 1).then(|| (0, Input::Buckets(StageId(id - 1), 0..1))));
+    Stage {
+        id: StageId(id),
+        exchange,
+        program: Default::default(),
+        schema: Arc::new(Schema::empty()),
+        buckets: 1,
+        tasks: vec![Task { inputs, ..Task::default() }; tasks],
+        enough_rows: None,
+        estimated_rows: 0,
+        summary: String::new(),
+        description: String::new(),
+    }
+}
+
+impl Sim {
+    /// A shuffle node, one-slot executors numbered from 0, and a query whose first plan is `first`.
+    fn new(executors: u32, first: Stage) -> Self {
+        let mut sim = Self { scheduler: Scheduler::default(), now: Instant::now(), log: Vec::new() };
+        sim.join(SHUFFLE, Role::Shuffle);
+        (0..executors).for_each(|id| sim.join(NodeId(id), Role::Executor));
+        sim.step(Event::Submitted { query: QUERY, sql: String::new(), at: SystemTime::UNIX_EPOCH, worker_wait: Duration::from_secs(5) });
+        sim.plan(1, first);
+        sim
+    }
+
+    fn join(&mut self, id: NodeId, role: Role) {
+        self.step(Event::Joined(id, wire::Hello { role: role.into(), address: format!("n{}", id.0), slots: 1, memory_bytes: 1 }));
+    }
+
+    fn plan(&mut self, epoch: u32, stage: Stage) {
+        self.step(Event::Planned { query: QUERY, epoch, stages: vec![stage], unneeded: Vec::new() });
+    }
+
+    /// Reports ten rows from an attempt, given as stage, task and number.
+    fn finish(&mut self, executor: u32, [stage, index, number]: [u32; 3]) {
+        let attempt = AttemptId { task: TaskId { query: QUERY, stage: StageId(stage), index }, number };
+        let output = wire::Output { rows: vec![10], bytes: vec![80], ..wire::Output::default() };
+        self.step(Event::Reported { executor: NodeId(executor), attempt, outcome: Ok(output) });
+    }
+
+    fn wait(&mut self, seconds: u64) {
+        self.now += Duration::from_secs(seconds);
+        self.step(Event::TimePassed);
+    }
+
+    fn step(&mut self, event: Event) {
+        self.log.extend(self.scheduler.step(self.now, event).into_iter().filter_map(show));
+    }
+
+    #[track_caller]
+    fn check(&self, expected: Expect) {
+        expected.assert_eq(&(self.log.join("\n") + "\n"));
+    }
+}
+
+fn show(action: Action) -> Option<String> {
+    let id = |attempt: Option<wire::Attempt>| AttemptId::from(attempt.unwrap());
+    Some(match action {
+        Action::Send(NodeId(node), Message::Run(task)) => {
+            let inputs = task.inputs.into_iter().map(|input| match input.source {
+                Some(wire::input::Source::Shuffle(read)) => {
+                    format!(" reading {} rows of {}", read.rows, read.producers.into_iter().map(|p| id(p.attempt)).join(" "))
+                }
+                _ => String::new(),
+            });
+            format!("run {} on n{node}{}", id(task.attempt), inputs.collect::<String>())
+        }
+        Action::Send(NodeId(node), Message::Cancel(attempt)) => format!("cancel {} on n{node}", id(Some(attempt))),
+        Action::Send(SHUFFLE, Message::Release(release)) => match Scope::from(release.scope?) {
+            Scope::Attempt(attempt) => format!("release {attempt}"),
+            Scope::Stage(_, stage) => format!("release {stage}"),
+            Scope::Query(_) => "release the query".into(),
+        },
+        Action::Send(_, Message::Release(_)) => return None,
+        Action::Disconnect(NodeId(node)) => format!("disconnect n{node}"),
+        Action::Notify(_, Notice::Plan { epoch, sealed, .. }) => {
+            format!("plan {epoch}{}", sealed.iter().map(|s| format!(", {} has {} rows", s.stage, s.output.rows)).join(""))
+        }
+        Action::Notify(_, Notice::Rows(_)) => "deliver".into(),
+        Action::Notify(_, Notice::Ended(Ok(record))) => format!("ended: {:?}", record.span.state),
+        Action::Notify(_, Notice::Ended(Err(failure))) => format!("failed: {failure}"),
+    })
+}
+
+#[test]
+fn a_repeated_report_neither_counts_twice_nor_drops_the_output() {
+    let mut sim = Sim::new(2, stage(1, Exchange::Gather, 2));
+    sim.finish(0, [1, 0, 0]);
+    sim.finish(0, [1, 0, 0]);
+    sim.finish(1, [1, 1, 0]);
+    sim.plan(2, stage(2, Exchange::Result, 1));
+    sim.check(expect![]);
+}
+
+#[test]
+fn a_lost_executors_task_runs_again_and_its_late_report_is_discarded() {
+    let mut sim = Sim::new(2, stage(1, Exchange::Gather, 1));
+    sim.step(Event::Left(NodeId(0)));
+    sim.finish(0, [1, 0, 0]);
+    sim.finish(1, [1, 0, 1]);
+    sim.plan(2, stage(2, Exchange::Result, 1));
+    sim.check(expect![]);
+}
+
+#[test]
+fn a_task_that_keeps_losing_its_executor_fails_the_query() {
+    let mut sim = Sim::new(5, stage(1, Exchange::Gather, 1));
+    (0..4).for_each(|executor| sim.step(Event::Left(NodeId(executor))));
+    sim.check(expect![]);
+}
+
+#[test]
+fn a_stale_plan_is_dropped() {
+    let mut sim = Sim::new(1, stage(1, Exchange::Gather, 1));
+    sim.finish(0, [1, 0, 0]);
+    sim.plan(1, stage(2, Exchange::Result, 1));
+    sim.check(expect![]);
+}
+
+#[test]
+fn results_are_delivered_in_order_and_only_a_window_ahead() {
+    let mut sim = Sim::new(2, stage(1, Exchange::Result, 4));
+    sim.finish(1, [1, 1, 0]);
+    sim.finish(1, [1, 2, 0]);
+    sim.finish(0, [1, 0, 0]);
+    sim.step(Event::Consumed(QUERY));
+    sim.finish(0, [1, 3, 0]);
+    (0..3).for_each(|_| sim.step(Event::Consumed(QUERY)));
+    sim.check(expect![]);
+}
+
+#[test]
+fn a_later_phase_waits_for_the_earlier_one() {
+    let mut first = stage(1, Exchange::Gather, 2);
+    first.tasks[1].phase = 1;
+    let mut sim = Sim::new(2, first);
+    sim.log.push("the second executor is idle".into());
+    sim.finish(0, [1, 0, 0]);
+    sim.check(expect![]);
+}
+
+#[test]
+fn a_limit_ends_its_stage_once_the_leading_tasks_have_enough() {
+    let mut sim = Sim::new(2, Stage { enough_rows: Some(10), ..stage(1, Exchange::Gather, 4) });
+    sim.finish(1, [1, 1, 0]);
+    sim.finish(0, [1, 0, 0]);
+    sim.finish(1, [1, 2, 0]);
+    sim.check(expect![]);
+}
+
+#[test]
+fn output_written_after_a_cancel_is_released_too() {
+    let mut sim = Sim::new(1, stage(1, Exchange::Gather, 1));
+    sim.step(Event::Cancelled(QUERY));
+    sim.finish(0, [1, 0, 0]);
+    sim.check(expect![]);
+}
+
+#[test]
+fn a_silent_executor_is_dropped_and_the_query_waits_a_bounded_time() {
+    let mut sim = Sim::new(1, stage(1, Exchange::Gather, 1));
+    sim.now += Duration::from_secs(9);
+    sim.step(Event::Heartbeat(SHUFFLE, wire::Usage::default()));
+    sim.wait(2);
+    sim.wait(4);
+    sim.log.push("a second passes".into());
+    sim.wait(1);
+    sim.check(expect![]);
+}
+
+#[test]
+fn losing_committed_output_fails_the_query() {
+    let mut sim = Sim::new(2, stage(1, Exchange::Gather, 2));
+    sim.finish(0, [1, 0, 0]);
+    sim.step(Event::Left(SHUFFLE));
+    sim.check(expect![]);
+}

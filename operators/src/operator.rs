@@ -1,0 +1,122 @@
+//! Fits Collet's operators into a DataFusion plan.
+//!
+//! An [`Operator`] is plain data and its own wire form. All its state lives in the stream that it returns, so a
+//! plan can be run again, as the body of a recursive query is.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use datafusion::common::Result;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::{EquivalenceProperties, Partitioning, PhysicalExpr};
+use datafusion::physical_plan::coop::make_cooperative;
+use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
+use futures::StreamExt;
+
+use crate::task::{Batches, Task};
+use crate::{Join, Read, conform};
+
+#[derive(Clone, PartialEq, prost::Oneof)]
+pub enum Operator {
+    #[prost(message, tag = "1")]
+    Read(Read),
+    #[prost(message, tag = "2")]
+    Join(Join),
+    #[prost(message, tag = "3")]
+    Concat(Concat),
+}
+
+impl Operator {
+    pub fn into_plan(self, schema: SchemaRef, inputs: Vec<Arc<dyn ExecutionPlan>>) -> Arc<dyn ExecutionPlan> {
+        // No order or constant is declared: what held in the task that wrote a row need not hold in its reader.
+        let properties = PlanProperties::new(
+            EquivalenceProperties::new(schema),
+            Partitioning::UnknownPartitioning(1),
+            EmissionType::Incremental,
+            Boundedness::Bounded,
+        );
+        Arc::new(OperatorExec { operator: self, inputs, properties: Arc::new(properties) })
+    }
+}
+
+/// `UNION ALL`: the one branch that the task names, or else each branch in turn.
+///
+/// The other branches are not run on empty input, since an ungrouped aggregate would still emit a row.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Concat {
+    #[prost(uint32, tag = "1")]
+    pub id: u32,
+}
+
+impl Concat {
+    fn execute(&self, inputs: &[Arc<dyn ExecutionPlan>], schema: SchemaRef, context: Arc<TaskContext>) -> Result<Batches> {
+        let branches = match Task::of(&context)?.spec.branches.get(&self.id) {
+            Some(&branch) => vec![Arc::clone(&inputs[branch as usize])],
+            None => inputs.to_vec(),
+        };
+        Ok(Box::pin(async_stream::try_stream! {
+            for branch in branches {
+                let mut batches = branch.execute(0, Arc::clone(&context))?;
+                while let Some(batch) = batches.next().await {
+                    yield conform(&batch?, &schema)?;
+                }
+            }
+        }))
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct OperatorExec {
+    pub operator: Operator,
+    inputs: Vec<Arc<dyn ExecutionPlan>>,
+    properties: Arc<PlanProperties>,
+}
+
+impl DisplayAs for OperatorExec {
+    fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl ExecutionPlan for OperatorExec {
+    fn name(&self) -> &str {
+        match self.operator {
+            Operator::Read(_) => "Read",
+            Operator::Join(_) => "Join",
+            Operator::Concat(_) => "Concat",
+        }
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        self.inputs.iter().collect()
+    }
+
+    fn apply_expressions(
+        &self,
+        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        Ok(TreeNodeRecursion::Continue)
+    }
+
+    fn with_new_children(self: Arc<Self>, inputs: Vec<Arc<dyn ExecutionPlan>>) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(self.operator.clone().into_plan(self.schema(), inputs))
+    }
+
+    fn execute(&self, _partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        let batches = match &self.operator {
+            Operator::Read(read) => read.execute(self.schema(), context),
+            Operator::Join(join) => join.execute(&self.inputs[0], &self.inputs[1], self.schema(), context),
+            Operator::Concat(concat) => concat.execute(&self.inputs, self.schema(), context),
+        }?;
+        // A task can be cancelled only when it yields, and input in memory never makes it wait.
+        Ok(make_cooperative(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches))))
+    }
+}

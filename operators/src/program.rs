@@ -1,0 +1,98 @@
+//! What every task of a stage runs.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use collet_proto::wire;
+use datafusion::common::Result;
+use datafusion::execution::{SessionState, TaskContext};
+use datafusion::physical_plan::ExecutionPlan;
+use prost::Message;
+
+use crate::codec::{decode, decode_plan, encode_plan};
+use crate::task::Task;
+use crate::write::write;
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Program {
+    #[prost(bytes = "bytes", tag = "1")]
+    plan: Bytes,
+    #[prost(message, required, tag = "2")]
+    destination: Destination,
+    /// The session's options that differ from DataFusion's defaults. A plan does not carry them.
+    #[prost(btree_map = "string, string", tag = "3")]
+    options: BTreeMap<String, String>,
+}
+
+/// How a task's rows are laid out in its output.
+#[derive(Clone, PartialEq, Message)]
+pub struct Destination {
+    /// The expressions whose hash picks a row's bucket.
+    #[prost(bytes = "bytes", repeated, tag = "1")]
+    pub keys: Vec<Bytes>,
+    /// A power of two. The top bits of the hash pick the bucket, so that bucket `b` of 16 holds the keys of
+    /// buckets `2b` and `2b + 1` of 32.
+    #[prost(uint32, tag = "2")]
+    pub buckets: u32,
+    /// The joins that record which build rows they matched. Each has a bucket of its own, after those of the rows.
+    #[prost(uint32, repeated, tag = "3")]
+    pub marking_joins: Vec<u32>,
+    /// The coordinator is the reader, so a tiny output may travel with the task's report.
+    #[prost(bool, tag = "4")]
+    pub for_coordinator: bool,
+}
+
+impl Program {
+    pub fn to_bytes(
+        plan: &Arc<dyn ExecutionPlan>,
+        destination: Destination,
+        options: BTreeMap<String, String>,
+    ) -> Result<Bytes> {
+        Ok(Self { plan: encode_plan(plan)?, destination, options }.encode_to_vec().into())
+    }
+
+    /// Runs one attempt. The plan is decoded afresh, since DataFusion's operators keep state in themselves.
+    pub async fn run(task: Task, session: &SessionState) -> Result<wire::Output> {
+        let program: Self = decode(&task.spec.program)?;
+        let task = Arc::new(task);
+        let context = program.context(&task, session)?;
+        let plan = decode_plan(&program.plan, &context)?;
+        let mut output = write(plan.execute(0, Arc::clone(&context))?, &program.destination, &context).await?;
+        let work = output.work.get_or_insert_default();
+        work.spill_bytes += spilled_bytes(plan.as_ref());
+        task.add_counts(work);
+        Ok(output)
+    }
+
+    fn context(&self, task: &Arc<Task>, session: &SessionState) -> Result<Arc<TaskContext>> {
+        let mut config = session.config().clone().with_extension(Arc::clone(task));
+        for (key, value) in &self.options {
+            config.options_mut().set(key, value)?;
+        }
+        // Functions such as `to_timestamp` capture the time zone when they are made.
+        let mut functions = session.scalar_functions().clone();
+        if !self.options.is_empty() {
+            for function in functions.values_mut() {
+                if let Some(updated) = function.inner().with_updated_config(config.options()) {
+                    *function = Arc::new(updated);
+                }
+            }
+        }
+        Ok(Arc::new(TaskContext::new(
+            None,
+            String::new(),
+            config,
+            functions,
+            session.higher_order_functions().clone(),
+            session.aggregate_functions().clone(),
+            session.window_functions().clone(),
+            Arc::clone(session.runtime_env()),
+        )))
+    }
+}
+
+fn spilled_bytes(plan: &dyn ExecutionPlan) -> u64 {
+    let own = plan.metrics().and_then(|metrics| metrics.spilled_bytes()).unwrap_or(0) as u64;
+    own + plan.children().into_iter().map(|child| spilled_bytes(child.as_ref())).sum::<u64>()
+}

@@ -1,0 +1,85 @@
+//! What the operators of one attempt know about it and about their executor.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::buffer::BooleanBuffer;
+use arrow::datatypes::SchemaRef;
+use collet_proto::wire::{self, input::Source};
+use collet_proto::{AttemptId, TaskError};
+use collet_shuffle::ShuffleError;
+use collet_storage::Storage;
+use datafusion::common::{DataFusionError, Result, internal_datafusion_err};
+use datafusion::execution::TaskContext;
+use datafusion::physical_expr::PhysicalExpr;
+use futures::stream::{BoxStream, StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+
+use crate::Shared;
+
+pub(crate) type Batches = BoxStream<'static, Result<RecordBatch>>;
+
+#[derive(Clone)]
+pub struct Services {
+    pub storage: Arc<Storage>,
+    pub shuffle: collet_shuffle::Client,
+}
+
+pub struct Task {
+    pub(crate) id: AttemptId,
+    pub(crate) spec: wire::Task,
+    pub(crate) services: Services,
+    /// What this stage's tasks on this executor have in common.
+    pub(crate) shared: Arc<Shared>,
+    /// For each broadcast join that emits build rows, those that this attempt matched.
+    pub(crate) matches: Mutex<Vec<(u32, BooleanBuffer)>>,
+    pub(crate) input_rows: AtomicU64,
+    pub(crate) tables_built: AtomicU32,
+}
+
+impl Task {
+    pub fn new(id: AttemptId, spec: wire::Task, services: Services, shared: Arc<Shared>) -> Self {
+        Self { id, spec, services, shared, matches: Mutex::default(), input_rows: 0.into(), tables_built: 0.into() }
+    }
+
+    pub(crate) fn of(context: &TaskContext) -> Result<Arc<Self>> {
+        context.session_config().get_extension().ok_or_else(|| internal_datafusion_err!("an operator ran outside a task"))
+    }
+
+    pub(crate) fn input(&self, leaf: u32) -> Result<&Source> {
+        let input = self.spec.inputs.iter().find(|input| input.leaf == leaf);
+        input
+            .and_then(|input| input.source.as_ref())
+            .ok_or_else(|| internal_datafusion_err!("{} has no input for leaf {leaf}", self.id))
+    }
+
+    pub(crate) fn read_shuffle(&self, input: &wire::ShuffleInput, schema: SchemaRef) -> Batches {
+        self.services.shuffle.read(input.clone(), schema).map_err(shuffle_failed).boxed()
+    }
+
+    pub(crate) fn add_counts(&self, work: &mut wire::Work) {
+        work.input_rows += self.input_rows.load(Relaxed);
+        work.tables_built += self.tables_built.load(Relaxed);
+    }
+}
+
+pub(crate) fn evaluate(exprs: &[Arc<dyn PhysicalExpr>], batch: &RecordBatch) -> Result<Vec<ArrayRef>> {
+    exprs.iter().map(|expr| expr.evaluate(batch)?.into_array(batch.num_rows())).collect()
+}
+
+pub(crate) fn shuffle_failed(error: ShuffleError) -> DataFusionError {
+    DataFusionError::External(Box::new(error))
+}
+
+/// Sorts an error by its root cause, however many operators have wrapped it.
+pub fn classify(error: &DataFusionError) -> TaskError {
+    match error.find_root() {
+        DataFusionError::ResourcesExhausted(message) => TaskError::OutOfMemory(message.clone()),
+        DataFusionError::Internal(message) => TaskError::Bug(message.clone()),
+        DataFusionError::External(cause) if cause.is::<ShuffleError>() => TaskError::Shuffle(cause.to_string()),
+        DataFusionError::External(cause) => TaskError::Query(cause.to_string()),
+        DataFusionError::Execution(message) => TaskError::Query(message.clone()),
+        root => TaskError::Query(root.strip_backtrace()),
+    }
+}

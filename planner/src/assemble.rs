@@ -1,0 +1,79 @@
+//! Makes a runnable stage of a cut.
+
+use collet_operators::{Destination, Program};
+use collet_proto::StageId;
+use collet_storage::encode_splits;
+use datafusion::common::Result;
+use itertools::Itertools;
+
+use crate::display::describe;
+use crate::lower::{Lowering, rename, schema_of, select};
+use crate::place::{Cut, Share, Sizing};
+use crate::plan::{Aggregate, Node, Phase};
+use crate::rules::Rule;
+use crate::settings::Settings;
+use crate::stage::{Exchange, Finish, Input, Stage, Task};
+
+pub(crate) struct Assembler<'a> {
+    pub lowering: &'a Lowering,
+    pub settings: &'a Settings,
+    pub sizing: Sizing,
+    pub options: &'a std::collections::BTreeMap<String, String>,
+}
+
+impl Assembler<'_> {
+    /// `columns` orders the output of a stage that ends a subplan. `decisions` are those that led to this stage.
+    pub fn stage(&self, id: StageId, cut: &Cut, columns: Option<&[String]>, decisions: Vec<String>) -> Result<Stage> {
+        let plan = &cut.pipeline.plan;
+        let mut exec = self.lowering.lower(plan)?;
+        if let Some(columns) = columns {
+            exec = select(exec, columns)?;
+        }
+        if let Node::Aggregate(Aggregate { phase: Phase::Partial, keys, .. }) = &plan.node {
+            // States of different aggregates may have the same name.
+            let schema = exec.schema();
+            let states = schema.fields().iter().enumerate().skip(keys.len());
+            let states = states.map(|(index, state)| state.as_ref().clone().with_name(format!("state {}.{index}", id.0)).into());
+            exec = rename(exec, &keys.iter().cloned().chain(states).collect_vec())?;
+        }
+        let schema = schema_of(exec.schema().fields().iter().cloned());
+        let shares = cut.pipeline.spread.clone().into_shares(self.sizing);
+        let destination = Destination {
+            keys: cut.keys.iter().map(|key| self.lowering.encode(key, schema.fields())).try_collect()?,
+            buckets: if cut.keys.is_empty() { 1 } else { self.sizing.buckets(plan.estimate().bytes()) },
+            marking_joins: shares.iter().filter_map(|share| Some(share.finish?.0)).unique().collect(),
+            for_coordinator: matches!(cut.exchange, Exchange::Scalar | Exchange::Result),
+        };
+        let enough_rows = match plan.node {
+            Node::Limit { skip: 0, fetch: Some(rows) } if shares.len() > 1 => Some(rows as u64),
+            _ => None,
+        };
+        let summary = match cut.exchange {
+            Exchange::Hash => format!("hash by {} into {} buckets", cut.keys.iter().format(", "), destination.buckets),
+            other => other.to_string(),
+        };
+        let decisions = decisions.into_iter().map(|decision| format!("* {decision}"));
+        Ok(Stage {
+            id,
+            exchange: cut.exchange,
+            schema,
+            buckets: destination.buckets,
+            tasks: shares.into_iter().sorted_by_key(|share| share.phase).map(|share| task(share, &destination)).collect(),
+            // A task that stops at its limit has not seen all its rows, so no later phase may trust its records.
+            enough_rows: enough_rows.filter(|_| self.settings.allows(Rule::EarlyLimit) || !destination.marking_joins.is_empty()),
+            estimated_rows: plan.estimate().rows as u64,
+            summary,
+            description: decisions.chain(describe(plan)).join("\n"),
+            program: Program::to_bytes(&exec, destination, self.options.clone())?,
+        })
+    }
+}
+
+fn task(share: Share, destination: &Destination) -> Task {
+    let splits = share.splits.into_iter().map(|(leaf, splits, run)| (leaf, Input::Splits(encode_splits(&splits[run]))));
+    let finish = share.finish.map(|(join, part, parts)| {
+        let earlier = destination.marking_joins.iter().take_while(|&&other| other != join).count();
+        Finish { join, bucket: destination.buckets + earlier as u32, part, parts }
+    });
+    Task { inputs: splits.chain(share.stages).collect(), branches: share.branches.into_iter().collect(), finish, phase: share.phase }
+}

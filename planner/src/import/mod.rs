@@ -1,0 +1,298 @@
+//! Turns DataFusion's optimised logical plan into Collet's.
+
+mod library;
+mod repeats;
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+
+use arrow::datatypes::{Field, FieldRef};
+use collet_storage::Table;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{DFSchema, Result, internal_datafusion_err, not_impl_err};
+use datafusion::datasource::source_as_provider;
+use datafusion::logical_expr::expr::Placeholder;
+use datafusion::logical_expr::utils::grouping_set_to_exprlist;
+use datafusion::logical_expr::{self as df, Expr, FetchType, LogicalPlan, MaterializedCtePlan, SkipType};
+use itertools::Itertools;
+
+pub use self::library::work_table;
+use crate::estimate::{Estimate, of_table};
+use crate::plan::{Aggregate, Join, Node, Phase, Plan, PlanRef, Read, Source, column, names};
+use crate::rules::Rule;
+use crate::settings::Settings;
+
+/// A part of the query that ends in a stage of its own.
+pub(crate) struct Subplan {
+    pub plan: PlanRef,
+    /// Its output, in order. A column may be named twice.
+    pub columns: Vec<String>,
+    pub purpose: Purpose,
+    /// The subplans that must finish before this one can be planned.
+    pub needs: BTreeSet<usize>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// Its value takes the place of a [`scalar_name`].
+    Scalar,
+    /// Rows that are computed once and read in several places.
+    Shared,
+    Result,
+}
+
+/// The placeholder for the value of a scalar subplan. SQL cannot spell it, so no user's parameter has this name.
+pub(crate) fn scalar_name(subplan: usize) -> String {
+    format!("(subquery {subplan})")
+}
+
+/// Hands out column names that are unique within a query.
+#[derive(Default)]
+pub(crate) struct Names(HashMap<String, usize>);
+
+impl Names {
+    /// The name of a computed column is its whole expression, of which the first word is enough.
+    pub fn fresh(&mut self, like: &Field) -> FieldRef {
+        let word = like.name().split(|c: char| !c.is_alphanumeric() && c != '_').next();
+        let word = word.filter(|word| !word.is_empty()).unwrap_or("value");
+        let uses = self.0.entry(word.to_owned()).or_default();
+        *uses += 1;
+        let name = if *uses == 1 { word.to_owned() } else { format!("{word}#{uses}") };
+        Arc::new(like.clone().with_name(name).with_nullable(true))
+    }
+}
+
+/// The query's subplans, each after those it needs and the result last.
+pub(crate) fn import(plan: &LogicalPlan, settings: &Settings, names: &mut Names) -> Result<Vec<Subplan>> {
+    let repeated = if settings.allows(Rule::SharedSubplan) { repeats::find(plan)? } else { HashSet::new() };
+    let mut importer = Importer {
+        names,
+        subplans: Vec::new(),
+        needs: BTreeSet::new(),
+        repeated,
+        known: HashMap::new(),
+        ctes: HashMap::new(),
+    };
+    importer.subplan(Purpose::Result, |importer| importer.plan(plan))?;
+    Ok(importer.subplans)
+}
+
+struct Importer<'a> {
+    names: &'a mut Names,
+    subplans: Vec<Subplan>,
+    /// Those of the subplan that is being imported.
+    needs: BTreeSet<usize>,
+    repeated: HashSet<LogicalPlan>,
+    /// The subplan made for each repeated plan so far.
+    known: HashMap<LogicalPlan, usize>,
+    /// The subplan of each `AS MATERIALIZED` query.
+    ctes: HashMap<u64, usize>,
+}
+
+/// A plan, and its name for each column of the DataFusion plan that it came from.
+struct Imported {
+    plan: PlanRef,
+    columns: Vec<String>,
+}
+
+impl Imported {
+    fn all_of(plan: PlanRef) -> Self {
+        Self { columns: names(&plan.columns), plan }
+    }
+
+    fn under(self, node: Node) -> Self {
+        Self { plan: Plan::new(node, vec![self.plan]), columns: self.columns }
+    }
+}
+
+impl Importer<'_> {
+    fn subplan(&mut self, purpose: Purpose, import: impl FnOnce(&mut Self) -> Result<Imported>) -> Result<usize> {
+        let outer = std::mem::take(&mut self.needs);
+        let Imported { plan, columns } = import(self)?;
+        let needs = std::mem::replace(&mut self.needs, outer);
+        self.subplans.push(Subplan { plan, columns, purpose, needs });
+        Ok(self.subplans.len() - 1)
+    }
+
+    fn read_subplan(&mut self, subplan: usize, schema: &DFSchema) -> Imported {
+        self.needs.insert(subplan);
+        let read = Read::new(Source::Subplan(subplan), self.fresh_fields(schema).into(), Estimate::default());
+        Imported::all_of(Plan::new(Node::Read(read), vec![]))
+    }
+
+    fn fresh_fields(&mut self, schema: &DFSchema) -> Vec<FieldRef> {
+        schema.fields().iter().map(|field| self.names.fresh(field)).collect()
+    }
+
+    fn plan(&mut self, plan: &LogicalPlan) -> Result<Imported> {
+        if self.repeated.is_empty() || !repeats::is_candidate(plan) || !self.repeated.contains(plan) {
+            return self.node(plan);
+        }
+        let subplan = match self.known.get(plan) {
+            Some(&subplan) => subplan,
+            None => self.subplan(Purpose::Shared, |importer| importer.node(plan))?,
+        };
+        self.known.insert(plan.clone(), subplan);
+        Ok(self.read_subplan(subplan, plan.schema()))
+    }
+
+    fn node(&mut self, plan: &LogicalPlan) -> Result<Imported> {
+        match plan {
+            LogicalPlan::SubqueryAlias(alias) => self.plan(&alias.input),
+            LogicalPlan::Repartition(repartition) => self.plan(&repartition.input),
+            LogicalPlan::TableScan(scan) if let Some(table) = collet_table(scan) => self.scan(scan, table),
+            LogicalPlan::Projection(projection) => {
+                let input = self.plan(&projection.input)?;
+                let exprs = self.exprs(&projection.expr, projection.input.schema(), &input.columns)?;
+                Ok(self.compute(input.plan, exprs, projection.schema.fields(), false))
+            }
+            LogicalPlan::Filter(filter) => self.filter(filter),
+            LogicalPlan::Join(join) if !join.null_aware => self.join(join),
+            LogicalPlan::Aggregate(aggregate) => self.aggregate(aggregate),
+            LogicalPlan::Sort(sort) => {
+                let input = self.plan(&sort.input)?;
+                let exprs = self.exprs(sort.expr.iter().map(|key| &key.expr), sort.input.schema(), &input.columns)?;
+                let keys = sort.expr.iter().zip(exprs).map(|(key, expr)| key.with_expr(expr)).collect();
+                Ok(input.under(Node::Sort { keys, fetch: sort.fetch }))
+            }
+            LogicalPlan::Limit(limit) => match (limit.get_skip_type()?, limit.get_fetch_type()?) {
+                (SkipType::Literal(skip), FetchType::Literal(fetch)) => {
+                    Ok(self.plan(&limit.input)?.under(Node::Limit { skip, fetch }))
+                }
+                _ => not_impl_err!("LIMIT and OFFSET must be constants"),
+            },
+            LogicalPlan::Union(union) => {
+                let branches: Vec<_> = union.inputs.iter().map(|input| self.plan(input)).try_collect()?;
+                let sources = |index: usize| branches.iter().map(|branch| branch.columns[index].clone()).collect();
+                let fields = self.fresh_fields(&union.schema).into_iter().enumerate();
+                let node = Node::Union(fields.map(|(index, field)| (field, sources(index))).collect());
+                Ok(Imported::all_of(Plan::new(node, branches.into_iter().map(|branch| branch.plan).collect())))
+            }
+            LogicalPlan::MaterializedCte(MaterializedCtePlan::Cte(cte)) => {
+                let subplan = self.subplan(Purpose::Shared, |importer| importer.plan(&cte.cte))?;
+                self.ctes.insert(cte.id.as_u64(), subplan);
+                self.plan(&cte.continuation)
+            }
+            LogicalPlan::MaterializedCte(MaterializedCtePlan::Scan(scan)) => {
+                let subplan = self.ctes.get(&scan.id.as_u64()).copied();
+                let subplan = subplan.ok_or_else(|| internal_datafusion_err!("{} is read out of scope", scan.name))?;
+                Ok(self.read_subplan(subplan, &scan.schema))
+            }
+            _ => self.library(plan),
+        }
+    }
+
+    fn scan(&mut self, scan: &df::TableScan, table: Arc<Table>) -> Result<Imported> {
+        let schema = scan.source.schema();
+        let used = scan.projection.clone().unwrap_or_else(|| (0..schema.fields().len()).collect());
+        // An unused column takes no name that a used one would read better with.
+        let field = |(index, field): (usize, &FieldRef)| match used.contains(&index) {
+            true => self.names.fresh(field),
+            false => self.names.fresh(&field.as_ref().clone().with_name("unused")),
+        };
+        let fields: Arc<[FieldRef]> = schema.fields().iter().enumerate().map(field).collect();
+        let columns = used.iter().map(|&index| Arc::clone(&fields[index])).collect();
+        let base = of_table(&table, &used)?;
+        let source = Source::Table { name: scan.table_name.to_string(), table, splits: Arc::default() };
+        Ok(Imported::all_of(Plan::emitting(Node::Read(Read::new(source, fields, base)), vec![], columns)))
+    }
+
+    fn filter(&mut self, filter: &df::Filter) -> Result<Imported> {
+        let input = self.plan(&filter.input)?;
+        let predicate = self.expr(&filter.predicate, filter.input.schema(), &input.columns)?;
+        match input.plan.as_read() {
+            // Each executor may evaluate a read for itself, so a read must give all of them the same rows.
+            Some(read) if read.filter.is_none() && !predicate.is_volatile() => {
+                let read = Read { filter: Some(predicate), ..read.clone() };
+                Ok(Imported { plan: input.plan.with(Node::Read(read), vec![]), columns: input.columns })
+            }
+            _ => Ok(input.under(Node::Filter(predicate))),
+        }
+    }
+
+    /// Makes each expression a column. One that is a column already stays as it is, unless `copy` is set.
+    fn compute(&mut self, input: PlanRef, exprs: Vec<Expr>, like: &[FieldRef], copy: bool) -> Imported {
+        let mut computed = Vec::new();
+        let name = |(expr, like): (Expr, &FieldRef)| match expr {
+            Expr::Column(column) if !copy => column.name,
+            expr => {
+                let field = self.names.fresh(like);
+                computed.push((Arc::clone(&field), expr));
+                field.name().clone()
+            }
+        };
+        let columns = exprs.into_iter().zip(like).map(name).collect();
+        let plan = if computed.is_empty() { input } else { Plan::new(Node::Compute(computed), vec![input]) };
+        Imported { plan, columns }
+    }
+
+    fn join(&mut self, join: &df::Join) -> Result<Imported> {
+        let (left, right) = (self.plan(&join.left)?, self.plan(&join.right)?);
+        let left_keys = self.exprs(join.on.iter().map(|pair| &pair.0), join.left.schema(), &left.columns)?;
+        let right_keys = self.exprs(join.on.iter().map(|pair| &pair.1), join.right.schema(), &right.columns)?;
+        let condition = join.filter.as_ref().map(|filter| {
+            let both = join.left.schema().join(join.right.schema())?;
+            self.expr(filter, &both, &[left.columns.as_slice(), &right.columns].concat())
+        });
+        let condition = condition.transpose()?;
+        let is_mark = matches!(join.join_type, df::JoinType::LeftMark | df::JoinType::RightMark);
+        let mark = join.schema.fields().last().filter(|_| is_mark).map(|field| self.names.fresh(field));
+        let on = left_keys.into_iter().zip(right_keys).collect();
+        let node = Join { kind: join.join_type, nulls: join.null_equality, mark, ..Join::inner(on, condition) };
+        let sides = [left.columns, right.columns].into_iter().enumerate().filter(|&(side, _)| node.emits(side));
+        let columns = sides.flat_map(|(_, columns)| columns).chain(node.mark.iter().map(|f| f.name().clone())).collect();
+        Ok(Imported { plan: Plan::new(Node::Join(node), vec![left.plan, right.plan]), columns })
+    }
+
+    fn aggregate(&mut self, aggregate: &df::Aggregate) -> Result<Imported> {
+        let (input, schema) = (self.plan(&aggregate.input)?, aggregate.input.schema());
+        let fields = aggregate.schema.fields();
+        let written = grouping_set_to_exprlist(&aggregate.group_expr)?;
+        let sets = aggregate.group_expr.first().filter(|expr| matches!(expr, Expr::GroupingSet(_)));
+        // Grouping sets blank their keys, which must therefore be columns of their own.
+        let key_exprs = self.exprs(written.iter().copied(), schema, &input.columns)?;
+        let Imported { plan, mut columns } = self.compute(input.plan, key_exprs, fields, sets.is_some());
+        let key = |name: &String| plan.columns.iter().find(|field| field.name() == name).cloned();
+        let mut keys = columns.iter().unique().filter_map(key).collect_vec();
+        let by_name = |expr: Expr| {
+            let index = written.iter().position(|&key| key == &expr);
+            Ok(index.map_or(Transformed::no(expr), |index| Transformed::yes(column(&columns[index]))))
+        };
+        let sets = sets.map(|sets| sets.clone().map_children(by_name)).transpose()?.map(|sets| sets.data);
+        if sets.is_some() {
+            keys.push(self.names.fresh(&fields[written.len()]));
+            columns = names(&keys);
+        }
+        let exprs = self.exprs(&aggregate.aggr_expr, schema, &input.columns)?;
+        let values = fields[columns.len()..].iter().map(|field| self.names.fresh(field)).zip(exprs).collect_vec();
+        columns.extend(values.iter().map(|(field, _)| field.name().clone()));
+        let node = Node::Aggregate(Aggregate { keys, sets, values, phase: Phase::Whole });
+        Ok(Imported { plan: Plan::new(node, vec![plan]), columns })
+    }
+
+    fn exprs<'e>(&mut self, exprs: impl IntoIterator<Item = &'e Expr>, schema: &DFSchema, columns: &[String]) -> Result<Vec<Expr>> {
+        exprs.into_iter().map(|expr| self.expr(expr, schema, columns)).collect()
+    }
+
+    /// `columns` has Collet's name for each column of `schema`.
+    fn expr(&mut self, expr: &Expr, schema: &DFSchema, columns: &[String]) -> Result<Expr> {
+        let rewritten = expr.clone().unalias_nested().data.transform_up(|expr| match expr {
+            Expr::Column(written) => Ok(Transformed::yes(column(&columns[schema.index_of_column(&written)?]))),
+            Expr::ScalarSubquery(query) if query.outer_ref_columns.is_empty() => {
+                // A second row is all it takes to know that there are too many.
+                let two_rows = Node::Limit { skip: 0, fetch: Some(2) };
+                let subplan = self.subplan(Purpose::Scalar, |importer| Ok(importer.plan(&query.subquery)?.under(two_rows)))?;
+                self.needs.insert(subplan);
+                let field = Arc::new(query.subquery.schema().field(0).as_ref().clone().with_nullable(true));
+                Ok(Transformed::yes(Expr::Placeholder(Placeholder::new_with_field(scalar_name(subplan), Some(field)))))
+            }
+            other => Ok(Transformed::no(other)),
+        });
+        Ok(rewritten?.data)
+    }
+}
+
+pub fn collet_table(scan: &df::TableScan) -> Option<Arc<Table>> {
+    let provider: Arc<dyn std::any::Any + Send + Sync> = source_as_provider(&scan.source).ok()?;
+    provider.downcast().ok()
+}

@@ -1,0 +1,254 @@
+//! The planner's loop: improve what remains, name the stages to run next, and take in their measurements.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::FieldRef;
+use collet_proto::StageId;
+use datafusion::common::{Result, ScalarValue, exec_err, internal_datafusion_err};
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use itertools::Itertools;
+
+use crate::assemble::Assembler;
+use crate::estimate::{ColumnEstimate, Estimate};
+use crate::import::{Names, Purpose, Subplan, import, scalar_name};
+use crate::lower::Lowering;
+use crate::place::{Cut, Placer, Sizing};
+use crate::plan::{Aggregate, Node, Phase, Plan, PlanRef, Read, Source, position};
+use crate::prune::prune;
+use crate::rules::{Rule, join_order, join_strategy, key_filters};
+use crate::settings::{self, JoinOrder, Settings};
+use crate::stage::{Cluster, Exchange, Finished, Output, Stage};
+
+/// A filtered input this many times cheaper than its subplan is measured before anything else is decided.
+const SCOUT_RATIO: u64 = 8;
+/// Scouts run together unless one is this many times dearer, and so worth holding back for the others' filters.
+const WAVE_RATIO: u64 = 4;
+
+pub struct Planner {
+    settings: Settings,
+    lowering: Lowering,
+    options: BTreeMap<String, String>,
+    /// `None` once its last stage has been cut.
+    subplans: Vec<Option<Subplan>>,
+    finished_subplans: BTreeSet<usize>,
+    /// The subplans whose joins have been given a first order.
+    ordered: BTreeSet<usize>,
+    running: BTreeMap<StageId, Running>,
+    /// Finished stages whose output has not been declared unneeded.
+    stored: BTreeSet<StageId>,
+    /// What the rules have changed since a stage was last cut.
+    decisions: Vec<String>,
+    next_stage: u32,
+}
+
+struct Running {
+    subplan: usize,
+    ends_subplan: bool,
+    is_scout: bool,
+    exchange: Exchange,
+    keys: Vec<Expr>,
+    fields: Arc<[FieldRef]>,
+    estimate: Estimate,
+    /// Made up from the estimate.
+    expected: Output,
+    reads: BTreeSet<StageId>,
+}
+
+impl Planner {
+    /// `plan` has been optimised in `state`.
+    pub fn new(plan: &LogicalPlan, mut state: SessionState) -> Result<Self> {
+        let (settings, options) = (Settings::of(&state), settings::for_executors(state.config_options()));
+        Self::pin(&mut state);
+        Ok(Self {
+            subplans: import(plan, &settings, &mut Names::default())?.into_iter().map(Some).collect(),
+            settings,
+            lowering: Lowering { state, scalars: HashMap::new() },
+            options,
+            finished_subplans: BTreeSet::new(),
+            ordered: BTreeSet::new(),
+            running: BTreeMap::new(),
+            stored: BTreeSet::new(),
+            decisions: Vec::new(),
+            next_stage: 1,
+        })
+    }
+
+    /// DataFusion's logical optimisation, under the options that right answers depend on.
+    pub fn optimize(plan: &LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
+        let mut state = state.clone();
+        Self::pin(&mut state);
+        state.optimize(plan)
+    }
+
+    fn pin(state: &mut SessionState) {
+        settings::pin(state.config_mut().options_mut());
+    }
+
+    /// The stages to start now. The query is over when a stage of [`Exchange::Result`] has run.
+    pub fn next_stages(&mut self, cluster: Cluster) -> Result<Vec<Stage>> {
+        let mut stages = Vec::new();
+        for index in 0..self.subplans.len() {
+            let Some(mut subplan) = self.subplans[index].take_if(|s| s.needs.is_subset(&self.finished_subplans)) else {
+                continue;
+            };
+            subplan.plan = self.improve(index, &subplan, cluster)?;
+            let exchange = match subplan.purpose {
+                Purpose::Scalar => Exchange::Scalar,
+                Purpose::Shared => Exchange::Broadcast,
+                Purpose::Result => Exchange::Result,
+            };
+            let cuts = Placer::new(&self.settings, cluster, &self.lowering).cuts(&subplan.plan, exchange)?;
+            let mut leaves = Vec::new();
+            let mut ended = false;
+            for (cut, is_scout) in self.pick(index, &subplan.plan, cuts, cluster)? {
+                ended = cut.exchange == exchange && Arc::ptr_eq(&cut.at, &subplan.plan);
+                let stage = self.start(index, &cut, ended.then_some(&subplan.columns), is_scout, cluster)?;
+                leaves.push((Arc::clone(&cut.at), self.leaf(&cut, &stage)));
+                stages.push(stage);
+            }
+            let leaf = |plan: &PlanRef| leaves.iter().find(|(at, _)| Arc::ptr_eq(at, plan)).map(|(_, leaf)| Arc::clone(leaf));
+            subplan.plan = subplan.plan.replace(&mut |plan| leaf(plan))?;
+            self.subplans[index] = (!ended).then_some(subplan);
+        }
+        Ok(stages)
+    }
+
+    fn improve(&mut self, index: usize, subplan: &Subplan, cluster: Cluster) -> Result<PlanRef> {
+        let wanted = subplan.columns.iter().map(String::as_str).collect();
+        let mut plan = prune(&subplan.plan, &wanted);
+        if self.settings.allows(Rule::KeyFilter) {
+            plan = key_filters::push(&plan, join_strategy::memory_limit(cluster))?;
+        }
+        let rule = if self.ordered.insert(index) { Rule::JoinOrder } else { Rule::JoinReorder };
+        if self.settings.allows(rule) && self.settings.join_order == JoinOrder::Auto {
+            let mut changes = Vec::new();
+            let reordered = join_order::reorder(&plan, &mut changes)?;
+            if !changes.is_empty() {
+                plan = prune(&reordered, &wanted);
+            }
+            self.decisions.extend(changes.into_iter().map(|change| format!("{rule}: {change}")));
+        }
+        Ok(plan)
+    }
+
+    /// The cuts to start, and whether each is a scout: a cheap filtered input, whose size may change everything else.
+    fn pick(&self, index: usize, plan: &Plan, cuts: Vec<Cut>, cluster: Cluster) -> Result<Vec<(Cut, bool)>> {
+        if self.running.values().any(|stage| stage.subplan == index && stage.is_scout) {
+            return Ok(Vec::new());
+        }
+        let whole = Placer::cost(plan, &self.lowering)?;
+        let costs: Vec<_> = cuts.iter().map(|cut| Placer::cost(&cut.pipeline.plan, &self.lowering)).try_collect()?;
+        let is_scout = |cut: &Cut, cost: u64| {
+            let mut reads = cut.pipeline.plan.reads();
+            self.settings.adaptive && cost * SCOUT_RATIO <= whole && reads.any(|r| r.filter.is_some() || !r.key_filters.is_empty())
+        };
+        let cheapest = cuts.iter().zip(&costs).filter(|&(cut, &cost)| is_scout(cut, cost)).map(|(_, &cost)| cost).min();
+        let sizing = Sizing::new(&self.settings, cluster);
+        let picked = cuts.into_iter().zip(costs).filter(|(cut, cost)| match cheapest {
+            Some(cheapest) => is_scout(cut, *cost) && (*cost <= WAVE_RATIO * cheapest || sizing.is_little(*cost)),
+            None => !cut.deferred || !self.settings.adaptive,
+        });
+        Ok(picked.map(|(cut, _)| (cut, cheapest.is_some())).collect())
+    }
+
+    fn start(&mut self, subplan: usize, cut: &Cut, columns: Option<&Vec<String>>, is_scout: bool, cluster: Cluster) -> Result<Stage> {
+        let sizing = Sizing::new(&self.settings, cluster);
+        let assembler = Assembler { lowering: &self.lowering, settings: &self.settings, sizing, options: &self.options };
+        let id = StageId(self.next_stage);
+        self.next_stage += 1;
+        let stage = assembler.stage(id, cut, columns.map(Vec::as_slice), std::mem::take(&mut self.decisions))?;
+        let (plan, fields) = (&cut.pipeline.plan, stage.schema.fields());
+        let rows = plan.estimate().rows;
+        let column = |field: &FieldRef| match position(&plan.columns, field.name()) {
+            Some(index) => plan.estimate().columns[index],
+            None => ColumnEstimate::unknown(field, rows),
+        };
+        let estimate = Estimate { rows, columns: fields.iter().map(column).collect() };
+        let evenly = |parts: usize| vec![(estimate.bytes().min(1e18) as u64).div_ceil(parts as u64); parts];
+        let (bucket_bytes, producer_bytes) = (evenly(stage.buckets as usize), evenly(stage.tasks.len()));
+        let running = Running {
+            subplan,
+            ends_subplan: columns.is_some(),
+            is_scout,
+            exchange: cut.exchange,
+            keys: cut.keys.clone(),
+            fields: fields.iter().cloned().collect(),
+            expected: Output { rows: rows as u64, bucket_bytes, producer_bytes, ranges: Vec::new() },
+            estimate,
+            reads: stages_read(plan).collect(),
+        };
+        self.running.insert(id, running);
+        Ok(stage)
+    }
+
+    /// What takes the place of a cut in the residual.
+    fn leaf(&self, cut: &Cut, stage: &Stage) -> PlanRef {
+        let running = &self.running[&stage.id];
+        let read = Read::new(Source::Running(stage.id), Arc::clone(&running.fields), running.estimate.clone());
+        let leaf = Plan::new(Node::Read(read), vec![]);
+        match &cut.pipeline.plan.node {
+            Node::Aggregate(partial @ Aggregate { phase: Phase::Partial, .. }) => {
+                let phase = Phase::Final(cut.pipeline.plan.inputs[0].columns.clone());
+                cut.at.with(Node::Aggregate(Aggregate { phase, ..partial.clone() }), vec![leaf])
+            }
+            _ => leaf,
+        }
+    }
+
+    /// Takes in a sealed stage. `rows` are its output if it is of [`Exchange::Scalar`], and are otherwise ignored.
+    ///
+    /// Without an `output` the stage is taken to have met its estimate, which is how `EXPLAIN` goes on.
+    pub fn finish(&mut self, id: StageId, output: Option<Output>, rows: &[RecordBatch]) -> Result<()> {
+        let running = self.running.remove(&id).ok_or_else(|| internal_datafusion_err!("{id} finished twice"))?;
+        let output = output.filter(|_| self.settings.adaptive);
+        let base = Arc::new(output.as_ref().map_or_else(|| running.estimate.clone(), |output| running.estimate.measured(output)));
+        let (measured, estimated_bytes) = (output.is_some(), running.expected.bytes());
+        let output = output.unwrap_or(running.expected);
+        let stage = Arc::new(Finished { id, exchange: running.exchange, output, measured, estimated_bytes });
+        self.stored.insert(id);
+        if running.ends_subplan {
+            self.finished_subplans.insert(running.subplan);
+        }
+        if running.exchange == Exchange::Scalar {
+            self.lowering.scalars.insert(scalar_name(running.subplan), only_value(rows, &running.fields[0])?);
+        }
+        let mut resolve = |plan: &PlanRef| {
+            let read = plan.as_read().filter(|read| match read.source {
+                Source::Running(stage) => stage == id,
+                Source::Subplan(subplan) => running.ends_subplan && subplan == running.subplan,
+                _ => false,
+            })?;
+            // Each reader of a shared subplan has its own names for the columns.
+            let fields = read.fields.iter().zip(&*running.fields).map(|(own, stored)| stored.as_ref().clone().with_name(own.name()).into());
+            let source = Source::Finished { stage: Arc::clone(&stage), keys: running.keys.clone() };
+            Some(plan.with(Node::Read(Read { source, fields: fields.collect(), base: Arc::clone(&base), ..read.clone() }), vec![]))
+        };
+        for subplan in self.subplans.iter_mut().flatten() {
+            subplan.plan = subplan.plan.replace(&mut resolve)?;
+        }
+        Ok(())
+    }
+
+    /// The finished stages that nothing will read any more. Each is returned once.
+    pub fn take_unneeded(&mut self) -> Vec<StageId> {
+        let planned = self.subplans.iter().flatten().flat_map(|subplan| stages_read(&subplan.plan));
+        let needed: BTreeSet<_> = planned.chain(self.running.values().flat_map(|stage| stage.reads.iter().copied())).collect();
+        self.stored.extract_if(.., |stage| !needed.contains(stage)).collect()
+    }
+}
+
+fn stages_read(plan: &Plan) -> impl Iterator<Item = StageId> {
+    let read = plan.nodes().into_iter().filter_map(|node| node.finished());
+    read.chain(plan.reads().flat_map(|read| &read.key_filters).map(|filter| &filter.source)).map(|stage| stage.id)
+}
+
+fn only_value(batches: &[RecordBatch], field: &FieldRef) -> Result<ScalarValue> {
+    match batches.iter().flat_map(|batch| (0..batch.num_rows()).map(move |row| (batch, row))).at_most_one() {
+        Ok(Some((batch, row))) => ScalarValue::try_from_array(batch.column(0), row),
+        Ok(None) => ScalarValue::try_new_null(field.data_type()),
+        Err(_) => exec_err!("Scalar subquery returned more than one row"),
+    }
+}

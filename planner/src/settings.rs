@@ -1,0 +1,164 @@
+//! The `collet.*` settings, and the DataFusion session in which queries are planned.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::str::FromStr;
+use std::sync::{Arc, LazyLock};
+
+use datafusion::common::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionOptions};
+use datafusion::common::{Result, config_datafusion_err, config_err};
+use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::prelude::SessionConfig;
+use itertools::Itertools;
+
+use crate::library::SortWhereRequired;
+use crate::rules::Rule;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub adaptive: bool,
+    pub join_strategy: JoinStrategy,
+    pub join_order: JoinOrder,
+    pub task_bytes: u64,
+    pub broadcast_bytes: u64,
+    pub disabled_rules: BTreeSet<Rule>,
+    pub worker_wait_seconds: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
+pub enum JoinStrategy {
+    Auto,
+    Broadcast,
+    Partitioned,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
+pub enum JoinOrder {
+    Auto,
+    Written,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            adaptive: true,
+            join_strategy: JoinStrategy::Auto,
+            join_order: JoinOrder::Auto,
+            task_bytes: 0,
+            broadcast_bytes: 0,
+            disabled_rules: BTreeSet::new(),
+            worker_wait_seconds: 10,
+        }
+    }
+}
+
+impl Settings {
+    pub fn of(state: &SessionState) -> Self {
+        state.config_options().extensions.get::<Self>().cloned().unwrap_or_default()
+    }
+
+    pub(crate) fn allows(&self, rule: Rule) -> bool {
+        !self.disabled_rules.contains(&rule) && (self.adaptive || !rule.needs_measurements())
+    }
+}
+
+impl ConfigExtension for Settings {
+    const PREFIX: &'static str = "collet";
+}
+
+impl ExtensionOptions for Settings {
+    fn as_any(&self) -> &dyn std::any::Any {
+        self
+    }
+
+    fn as_any_mut(&mut self) -> &mut dyn std::any::Any {
+        self
+    }
+
+    fn cloned(&self) -> Box<dyn ExtensionOptions> {
+        Box::new(self.clone())
+    }
+
+    fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        let size = || parse::<bytesize::ByteSize>(key, value, "a size such as 64MiB").map(|size| size.as_u64());
+        match key {
+            "adaptive" => self.adaptive = parse(key, &value.to_lowercase(), "true or false")?,
+            "join_strategy" => self.join_strategy = choose(key, value)?,
+            "join_order" => self.join_order = choose(key, value)?,
+            "task_bytes" => self.task_bytes = size()?,
+            "broadcast_bytes" => self.broadcast_bytes = size()?,
+            "worker_wait_seconds" => self.worker_wait_seconds = parse(key, value, "a whole number")?,
+            "disabled_rules" => {
+                let names = value.split(',').map(str::trim).filter(|name| !name.is_empty());
+                self.disabled_rules = names.map(|name| choose(key, name)).try_collect()?;
+            }
+            _ => {
+                let known = self.entries().into_iter().map(|entry| entry.key).join(", ");
+                return config_err!("there is no setting collet.{key}; the settings are {known}");
+            }
+        }
+        Ok(())
+    }
+
+    fn entries(&self) -> Vec<ConfigEntry> {
+        let entry = |key: &str, value: &dyn fmt::Display, description| ConfigEntry {
+            key: format!("collet.{key}"),
+            value: Some(value.to_string()),
+            description,
+        };
+        vec![
+            entry("adaptive", &self.adaptive, "Whether finished stages may change the rest of the plan"),
+            entry("join_strategy", &self.join_strategy, "auto, broadcast or partitioned"),
+            entry("join_order", &self.join_order, "auto or written"),
+            entry("task_bytes", &self.task_bytes, "The input of one task; 0 chooses"),
+            entry("broadcast_bytes", &self.broadcast_bytes, "The largest build side to broadcast; 0 chooses"),
+            entry("disabled_rules", &self.disabled_rules.iter().join(","), "Planner rules to switch off"),
+            entry("worker_wait_seconds", &self.worker_wait_seconds, "How long a query waits for workers to join"),
+        ]
+    }
+}
+
+fn parse<T: FromStr>(key: &str, value: &str, expected: &str) -> Result<T> {
+    value.parse().map_err(|_| config_datafusion_err!("collet.{key} takes {expected}, not {value:?}"))
+}
+
+fn choose<T: FromStr + strum::VariantNames>(key: &str, value: &str) -> Result<T> {
+    parse(key, value, &format!("one of {}", T::VARIANTS.join(", ")))
+}
+
+/// The state from which every session starts.
+pub fn session_state() -> SessionState {
+    let mut config = SessionConfig::new().with_option_extension(Settings::default());
+    // `0.06 + 0.01` must equal a stored 0.07.
+    config.options_mut().sql_parser.parse_float_as_decimal = true;
+    SessionStateBuilder::new()
+        .with_config(config)
+        .with_default_features()
+        .with_physical_optimizer_rules(vec![Arc::new(SortWhereRequired)])
+        .build()
+}
+
+/// Overrides the options on which right answers depend, whatever the session has set.
+pub(crate) fn pin(options: &mut ConfigOptions) {
+    // Collet owns distribution: DataFusion plans for one task at a time.
+    options.execution.target_partitions = 1;
+    // Every column that crosses a stage is nullable, whatever the logical plan has proved.
+    options.execution.skip_physical_aggregate_schema_check = true;
+    // Turned off, a scalar subquery with several rows gives a wrong answer and no error.
+    options.optimizer.enable_physical_uncorrelated_scalar_subquery = true;
+    options.optimizer.prefer_hash_join = true;
+}
+
+/// The options that an executor needs in order to behave as this session would.
+pub(crate) fn for_executors(options: &ConfigOptions) -> BTreeMap<String, String> {
+    fn execution(options: &ConfigOptions) -> BTreeMap<String, String> {
+        let entries = options.entries().into_iter().filter(|entry| entry.key.starts_with("datafusion.execution."));
+        entries.filter_map(|entry| Some((entry.key, entry.value?))).collect()
+    }
+    static DEFAULTS: LazyLock<BTreeMap<String, String>> = LazyLock::new(|| execution(&ConfigOptions::default()));
+    let mut changed = execution(options);
+    changed.retain(|key, value| DEFAULTS.get(key) != Some(value));
+    changed
+}

@@ -1,0 +1,111 @@
+//! What the planner and the scheduler tell each other.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use arrow::datatypes::SchemaRef;
+use bytes::Bytes;
+use collet_proto::{StageId, wire};
+
+/// The executors that are there when a stage is planned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cluster {
+    pub executors: u32,
+    pub slots: u32,
+    /// The least budget of any executor, and the least share of one for each slot.
+    pub executor_memory: u64,
+    pub slot_memory: u64,
+}
+
+/// Who reads a stage's output, and how it is laid out for them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "snake_case")]
+pub enum Exchange {
+    /// In buckets, by the hash of some keys.
+    Hash,
+    /// In no arrangement, to be measured and most likely read whole by every executor.
+    Broadcast,
+    /// For a single task.
+    Gather,
+    /// For the planner: the value of a scalar subquery.
+    Scalar,
+    /// For the client.
+    Result,
+}
+
+#[derive(Clone, Debug)]
+pub struct Stage {
+    pub id: StageId,
+    pub exchange: Exchange,
+    pub program: Bytes,
+    pub schema: SchemaRef,
+    /// The buckets that hold rows. Any after these hold the records of matched build rows.
+    pub buckets: u32,
+    /// In order of phase.
+    pub tasks: Vec<Task>,
+    /// The stage may end as soon as its first few tasks have given this many rows.
+    pub enough_rows: Option<u64>,
+    pub estimated_rows: u64,
+    /// The exchange in words, and then the operators and decisions, a line each.
+    pub summary: String,
+    pub description: String,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Task {
+    pub inputs: Vec<(u32, Input)>,
+    pub branches: HashMap<u32, u32>,
+    pub finish: Option<Finish>,
+    /// A task starts only when all the stage's tasks of earlier phases have committed.
+    pub phase: u32,
+}
+
+#[derive(Clone, Debug)]
+pub enum Input {
+    Splits(Bytes),
+    /// Some buckets of all a stage's producers.
+    Buckets(StageId, Range<u32>),
+    /// All the buckets of some of its producers, numbered as in [`Output::producer_bytes`].
+    Producers(StageId, Range<usize>),
+}
+
+/// Makes a task emit one part of the build rows of a broadcast join, from the records in one of its stage's buckets.
+#[derive(Clone, Copy, Debug)]
+pub struct Finish {
+    pub join: u32,
+    pub bucket: u32,
+    pub part: u32,
+    pub parts: u32,
+}
+
+/// The measurements of a sealed stage.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Output {
+    pub rows: u64,
+    pub bucket_bytes: Vec<u64>,
+    pub producer_bytes: Vec<u64>,
+    /// One for each column, or none at all.
+    pub ranges: Vec<wire::ColumnRange>,
+}
+
+impl Output {
+    pub fn bytes(&self) -> u64 {
+        self.bucket_bytes.iter().sum()
+    }
+}
+
+/// A stage as later ones see it.
+pub(crate) struct Finished {
+    pub id: StageId,
+    pub exchange: Exchange,
+    /// Made up from the estimate, where the planner may not or cannot measure.
+    pub output: Output,
+    pub measured: bool,
+    pub estimated_bytes: u64,
+}
+
+impl Finished {
+    pub fn whole(&self) -> Input {
+        Input::Buckets(self.id, 0..self.output.bucket_bytes.len() as u32)
+    }
+}
