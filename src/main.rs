@@ -8,10 +8,12 @@ mod sql;
 use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 use std::process::ExitCode;
+use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use clap::Parser;
+use collet_coordinator::THREAD_STACK_BYTES;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
@@ -25,7 +27,12 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 const EXIT_GRACE: Duration = Duration::from_millis(500);
 
 fn main() -> ExitCode {
-    run(Cli::parse().command).unwrap_or_else(|error| {
+    let command = Cli::parse().command;
+    // Plans pass through the thread that runs the command, and the main thread's stack is not ours to size.
+    let thread = thread::Builder::new().stack_size(THREAD_STACK_BYTES).spawn(|| run(command));
+    let outcome = thread.context("cannot start threads");
+    let outcome = outcome.and_then(|thread| thread.join().unwrap_or_else(|_| Err(anyhow!("internal error"))));
+    outcome.unwrap_or_else(|error| {
         report(&error);
         ExitCode::FAILURE
     })
@@ -41,7 +48,7 @@ fn run(command: Command) -> Result<ExitCode> {
         .log_internal_errors(false)
         .init();
     let runtime = tokio::runtime::Builder::new_multi_thread()
-        .thread_stack_size(collet_coordinator::THREAD_STACK_BYTES)
+        .thread_stack_size(THREAD_STACK_BYTES)
         .enable_all()
         .build()
         .context("cannot start threads")?;

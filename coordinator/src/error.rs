@@ -1,6 +1,6 @@
 //! What a client is told when a statement fails: one short message and a gRPC code.
 
-use collet_proto::TaskError;
+use collet_shuffle::ShuffleError;
 use datafusion::error::DataFusionError;
 use datafusion::sql::sqlparser::parser::ParserError;
 use itertools::Itertools;
@@ -85,14 +85,8 @@ fn code(root: &DataFusionError) -> Code {
         DataFusionError::IoError(_) | DataFusionError::ObjectStore(_) | DataFusionError::ParquetError(_) => {
             Code::FailedPrecondition
         }
-        DataFusionError::External(cause) => match cause.downcast_ref::<TaskError>() {
-            Some(TaskError::Query(_)) => Code::InvalidArgument,
-            Some(TaskError::OutOfMemory(_)) => Code::ResourceExhausted,
-            Some(TaskError::Shuffle(_)) => Code::Unavailable,
-            Some(TaskError::Cancelled) => Code::Cancelled,
-            Some(TaskError::Bug(_)) => Code::Internal,
-            None => Code::Unknown,
-        },
+        DataFusionError::External(cause) if cause.is::<ShuffleError>() => Code::Unavailable,
+        DataFusionError::External(_) => Code::Unknown,
         _ => Code::InvalidArgument,
     }
 }
@@ -135,7 +129,7 @@ mod tests {
 
     #[test]
     fn labels_are_stripped_however_many_there_are() {
-        let remote = TaskError::Query("Execution error: Arrow error: Divide by zero error".into());
+        let remote = DataFusionError::Execution("Arrow error: Divide by zero error".into());
         let wrapped = DataFusionError::External(Box::new(DataFusionError::External(Box::new(remote))));
         check(wrapped, Code::InvalidArgument, "Divide by zero error");
     }
@@ -144,13 +138,6 @@ mod tests {
     fn context_is_kept_unless_it_names_a_rule() {
         let error = DataFusionError::Plan("no such column".into()).context("type_coercion").context("in a.csv");
         check(error, Code::InvalidArgument, "in a.csv: no such column");
-    }
-
-    #[test]
-    fn a_task_error_chooses_the_code() {
-        let error = TaskError::OutOfMemory("a sort".into());
-        let message = error.to_string();
-        check(DataFusionError::External(Box::new(error)), Code::ResourceExhausted, &message);
     }
 
     #[test]

@@ -9,13 +9,11 @@ use super::{Backend, OutputClosed};
 use crate::args::Format;
 
 pub async fn run(mut backend: Backend, format: Format) -> Result<()> {
-    // Prompts go to the terminal even when results are redirected.
-    let config = Config::builder().behavior(Behavior::PreferTerm).build();
-    let mut editor = DefaultEditor::with_config(config).context("cannot use the terminal")?;
+    let mut history = Vec::new();
     eprintln!("Collet {}. End a statement with ';'. Ctrl-C cancels, Ctrl-D exits.", env!("CARGO_PKG_VERSION"));
     loop {
         let input;
-        (input, editor) = tokio::task::spawn_blocking(move || (read(&mut editor), editor)).await?;
+        (input, history) = tokio::task::spawn_blocking(move || (read(&mut history), history)).await?;
         let Some(input) = input.context("cannot read the terminal")? else { return Ok(()) };
         for statement in split(&input).complete {
             let outcome = tokio::select! {
@@ -35,7 +33,14 @@ pub async fn run(mut backend: Backend, format: Format) -> Result<()> {
 }
 
 /// Reads lines until they end with a whole statement. `None` means that the user is done.
-fn read(editor: &mut DefaultEditor) -> Result<Option<String>, ReadlineError> {
+///
+/// An editor takes over SIGINT for as long as it lives, so none may be alive while a query runs.
+fn read(history: &mut Vec<String>) -> Result<Option<String>, ReadlineError> {
+    // Prompts go to the terminal even when results are redirected.
+    let mut editor = DefaultEditor::with_config(Config::builder().behavior(Behavior::PreferTerm).build())?;
+    for entry in history.iter() {
+        editor.add_history_entry(entry)?;
+    }
     let mut input = String::new();
     loop {
         match editor.readline(if input.is_empty() { "collet> " } else { "   ...> " }) {
@@ -43,7 +48,7 @@ fn read(editor: &mut DefaultEditor) -> Result<Option<String>, ReadlineError> {
             Ok(line) => {
                 input += &line;
                 if split(&input).unfinished.is_none() {
-                    editor.add_history_entry(&input)?;
+                    history.push(input.clone());
                     return Ok(Some(input));
                 }
                 input.push('\n');

@@ -1,5 +1,8 @@
 //! Sorts planned statements into queries, updates and refusals.
 
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use collet_storage::TableDefinition;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{TableReference, not_impl_err};
@@ -10,6 +13,9 @@ use super::Query;
 use super::settings::Settings;
 use crate::Error;
 use crate::catalog::{Entry, IfExists, IfMissing, Kind, View};
+
+/// Arrow's readers give up at about 64.
+const MAX_TYPE_DEPTH: usize = 50;
 
 pub enum Action {
     Query(Box<Query>),
@@ -72,6 +78,31 @@ fn own_name(reference: &TableReference, settings: &Settings) -> Result<String, E
         let (_, schema) = settings.home();
         Error::invalid(format!("cannot change '{reference}': tables and views belong in the schema '{schema}'"))
     })
+}
+
+/// The schema that a client is promised. It is all nullable, since the optimizer can still change its mind about that.
+pub fn promised_schema(columns: &Schema) -> Result<SchemaRef, Error> {
+    if let Some(field) = columns.fields().iter().find(|field| nesting(field.data_type()) > MAX_TYPE_DEPTH) {
+        return Err(Error::invalid(format!(
+            "a type may nest {MAX_TYPE_DEPTH} deep, and that of {} is deeper",
+            field.name()
+        )));
+    }
+    let fields = columns.fields().iter().map(|field| Field::clone(field).with_nullable(true));
+    Ok(Arc::new(Schema::new(fields.collect::<Fields>())))
+}
+
+fn nesting(data_type: &DataType) -> usize {
+    match data_type {
+        DataType::List(item)
+        | DataType::LargeList(item)
+        | DataType::ListView(item)
+        | DataType::LargeListView(item)
+        | DataType::FixedSizeList(item, _)
+        | DataType::Map(item, _) => 1 + nesting(item.data_type()),
+        DataType::Struct(fields) => 1 + fields.iter().map(|field| nesting(field.data_type())).max().unwrap_or(0),
+        _ => 0,
+    }
 }
 
 /// Looks at every node, because `EXPLAIN`, `WITH` and `SELECT INTO` can hold a write below the top.

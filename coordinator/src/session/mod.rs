@@ -12,7 +12,7 @@ mod tables;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{Field, Schema, SchemaRef};
+use arrow::datatypes::SchemaRef;
 use collet_storage::Storage;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlan;
@@ -121,10 +121,7 @@ impl Session {
         if let Some(update) = action::classify(&plan, &sql, &settings)? {
             return Ok(Action::Update(update));
         }
-        // An optimizer can change its mind about nullability after the schema has gone to the client.
-        let columns = Engine::result_schema(&plan, &state)?;
-        let fields = columns.fields().iter().map(|field| Field::clone(field).with_nullable(true));
-        let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
+        let schema = action::promised_schema(Engine::result_schema(&plan, &state)?.as_ref())?;
         Ok(Action::Query(Box::new(Query { engine: self.shared.engine.clone(), sql, plan, state, schema })))
     }
 

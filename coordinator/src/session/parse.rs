@@ -20,6 +20,8 @@ const MAX_CHAIN_TOKENS: usize = 20_000;
 const MAX_EXPRESSION_DEPTH: usize = 1000;
 /// SELECTs plus the tables they read, with each use of a CTE or view counted as all that it holds.
 const MAX_SIZE: usize = 1000;
+/// Each WITH inside a CTE doubles the time that DataFusion takes to find a statement's tables.
+const MAX_WITH_DEPTH: usize = 10;
 
 /// The size of each CTE or view, by its name in lower case.
 pub type Sizes = HashMap<String, usize>;
@@ -106,11 +108,10 @@ pub fn measure(statement: &Statement, views: Sizes) -> Result<usize, Error> {
             CopyToSource::Query(query) => query.visit(&mut gauge),
             CopyToSource::Relation(_) => ControlFlow::Continue(()),
         },
-        Statement::CreateExternalTable(table) => table
-            .columns
-            .visit(&mut gauge)
-            .continue_value()
-            .map_or_else(too_deep, |()| table.order_exprs.visit(&mut gauge)),
+        Statement::CreateExternalTable(table) => match table.columns.visit(&mut gauge) {
+            ControlFlow::Continue(()) => table.order_exprs.visit(&mut gauge),
+            refused => refused,
+        },
         Statement::CreateExternalCatalog(_) | Statement::Reset(_) => ControlFlow::Continue(()),
     };
     flow.break_value().map_or(Ok(gauge.size), Err)
@@ -136,26 +137,36 @@ impl Gauge {
         if self.size <= MAX_SIZE {
             return ControlFlow::Continue(());
         }
-        ControlFlow::Break(Error::invalid(format!(
-            "the statement is too complex: it has more than {MAX_SIZE} SELECTs and tables, \
-             counting each use of a view or CTE in full"
-        )))
+        too_complex(format!("it has more than {MAX_SIZE} SELECTs and tables, counting each use of a view or CTE"))
     }
 }
 
-fn too_deep() -> ControlFlow<Error> {
-    ControlFlow::Break(Error::invalid(format!(
-        "the statement is too complex: an expression is more than {MAX_EXPRESSION_DEPTH} operators deep. \
-         A long chain of OR can be written with IN"
-    )))
+fn too_complex(reason: String) -> ControlFlow<Error> {
+    ControlFlow::Break(Error::invalid(format!("the statement is too complex: {reason}")))
+}
+
+/// `arrow_cast` and its kin take a type as a string, which Arrow parses by unbounded recursion.
+fn type_name_depth(expr: &ast::Expr) -> usize {
+    if let ast::Expr::Function(ast::Function { name, args: ast::FunctionArguments::List(list), .. }) = expr
+        && name.to_string().to_lowercase().contains("arrow_")
+        && let [_, type_name] = list.args.as_slice()
+    {
+        return type_name.to_string().matches('(').count();
+    }
+    0
 }
 
 impl Visitor for Gauge {
     type Break = Error;
 
-    fn pre_visit_expr(&mut self, _: &ast::Expr) -> ControlFlow<Error> {
+    fn pre_visit_expr(&mut self, expr: &ast::Expr) -> ControlFlow<Error> {
         self.depth += 1;
-        if self.depth > MAX_EXPRESSION_DEPTH { too_deep() } else { ControlFlow::Continue(()) }
+        if self.depth + type_name_depth(expr) <= MAX_EXPRESSION_DEPTH {
+            return ControlFlow::Continue(());
+        }
+        too_complex(format!(
+            "an expression is more than {MAX_EXPRESSION_DEPTH} operators deep; try IN for a chain of OR"
+        ))
     }
 
     fn post_visit_expr(&mut self, _: &ast::Expr) -> ControlFlow<Error> {
@@ -167,6 +178,9 @@ impl Visitor for Gauge {
         let ctes = query.with.iter().flat_map(|with| &with.cte_tables);
         let ctes = ctes.map(|cte| cte.alias.name.value.to_lowercase()).rev().collect();
         self.queries.push(OpenQuery { size_before: self.size, ctes });
+        if self.queries.iter().filter(|query| !query.ctes.is_empty()).count() > MAX_WITH_DEPTH {
+            return too_complex(format!("it nests WITH inside WITH more than {MAX_WITH_DEPTH} deep"));
+        }
         let mut others = query.pipe_operators.len();
         let mut branches = vec![query.body.as_ref()];
         while let Some(branch) = branches.pop() {
@@ -250,6 +264,8 @@ mod tests {
         check_refused(&format!("SELECT {}1{}", "(".repeat(5000), ")".repeat(5000)), "nests too deeply");
         check_refused(&format!("SELECT {}", "(".repeat(100_000)), "20000 tokens");
         check_refused(&format!("{}SELECT 1", "EXPLAIN ".repeat(5000)), "EXPLAIN cannot be nested");
+        check_refused(&format!("SELECT arrow_cast(NULL, '{}')", "List(".repeat(100_000)), "1000 operators deep");
+        check_refused(&format!("{}SELECT 1{}", "WITH a AS (".repeat(30), ") SELECT 1".repeat(30)), "WITH inside WITH");
     }
 
     #[test]

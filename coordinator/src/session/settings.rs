@@ -93,11 +93,7 @@ impl Settings {
     fn with_changes(&self, changes: Vec<(String, String)>) -> Result<Self, Error> {
         let mut config = self.defaults.config().clone();
         for (name, value) in &changes {
-            config.options_mut().set(name, value).map_err(|error| {
-                let cause = Error::from(error).to_string();
-                let cause = cause.strip_prefix(&format!("Error setting config {name}: ")).unwrap_or(&cause);
-                Error::invalid(format!("cannot set {name} to '{value}': {cause}"))
-            })?;
+            config.options_mut().set(name, value)?;
         }
         if config.batch_size() > MAX_BATCH_ROWS {
             return Err(Error::invalid(format!("datafusion.execution.batch_size can be at most {MAX_BATCH_ROWS}")));

@@ -47,7 +47,7 @@ async fn a_setting_reaches_functions_in_its_own_session_only() {
     let default = outcome(&theirs, "SELECT now()").await;
     let script = [
         ("SET timezone = 'Asia/Tokyo'", "ok"),
-        ("SET collet.adaptive = maybe", "cannot set collet.adaptive to 'maybe'"),
+        ("SET collet.adaptive = maybe", "true or false"),
         ("SET collet.nonsense = 1", "no setting 'collet.nonsense'"),
         ("SET datafusion.runtime.memory_limit = '1G'", "cannot be set by a session"),
         ("SET datafusion.execution.batch_size = 1000000000000", "at most"),
@@ -129,6 +129,13 @@ async fn writes_and_parameters_are_refused() {
         ("SELECT * FROM v WHERE x = $1", "parameters are not supported"),
     ];
     check(&coordinator(folder.path()).await.session(), &script).await;
+}
+
+#[tokio::test]
+async fn a_type_too_deep_for_clients_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let sql = format!("SELECT NULL::INT{} AS x", "[]".repeat(51));
+    check(&coordinator(folder.path()).await.session(), &[(&sql, "that of x is deeper")]).await;
 }
 
 #[tokio::test]
