@@ -36,7 +36,7 @@ impl Sandbox {
         for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"COLLET_")) {
             command.env_remove(name);
         }
-        command.env_remove("RUST_LOG").env_remove("RUST_BACKTRACE").env("TMPDIR", self.0.path());
+        command.env_remove("RUST_BACKTRACE").env("TMPDIR", self.0.path());
         command.current_dir(self.0.path()).stdin(Stdio::null());
         command
     }
@@ -115,6 +115,11 @@ impl Outcome {
     pub fn success(self) -> String {
         assert_eq!(self.code, Some(0), "{}\n{}", self.stdout, self.stderr);
         self.stdout
+    }
+
+    /// The standard error of a command that failed.
+    pub fn error(self) -> Option<String> {
+        (self.code != Some(0)).then_some(self.stderr)
     }
 
     /// Asserts a deliberate failure with a short message that has each of `causes`.

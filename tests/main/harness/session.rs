@@ -127,7 +127,8 @@ impl Answer {
     }
 }
 
-fn visible(value: String) -> String {
+/// An empty string would otherwise vanish from a line of values.
+pub fn visible(value: String) -> String {
     if value.is_empty() { "(empty)".to_owned() } else { value }
 }
 

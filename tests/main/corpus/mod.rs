@@ -3,16 +3,20 @@
 //! `COLLET_TEST_FILE=joins` picks the files with that in their name. `UPDATE_EXPECT=1 cargo test corpus::datafusion`
 //! rewrites the expected results from plain DataFusion. Records that only Collet can run say `skipif datafusion`.
 
+mod embedded;
+
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::{env, fs, io};
 
 use async_trait::async_trait;
 use sqllogictest::{
-    AsyncDB, DBOutput, DefaultColumnType, MakeConnection, Runner, default_normalizer, default_validator,
+    AsyncDB, DBOutput, DefaultColumnType, MakeConnection, Record, Runner, default_normalizer, default_validator,
     strict_column_validator,
 };
 
-use crate::harness::{Answer, Session};
+use self::embedded::Replay;
+use crate::harness::{Answer, Sandbox, Session};
 use crate::modes::{Deployment, Mode};
 
 #[async_trait]
@@ -53,21 +57,42 @@ fn runner(deployment: &Deployment) -> Runner<Session, impl MakeConnection<Conn =
     runner
 }
 
-/// Reports every record that fails, not only the first.
-async fn check(mode: Mode) {
-    let mut deployment = mode.deploy().await;
+/// Prints every record that fails, not only the first, and counts them.
+async fn failures<D: AsyncDB>(
+    mut runner: Runner<D, impl MakeConnection<Conn = D>>,
+    records: Vec<Record<D::ColumnType>>,
+) -> usize {
     let mut failures = 0;
-    for file in files() {
-        let mut runner = runner(&deployment);
-        for record in sqllogictest::parse_file(&file).unwrap() {
-            if let Err(error) = runner.run_async(record).await {
-                eprintln!("{}", error.display(false));
-                failures += 1;
-            }
+    for record in records {
+        if let Err(error) = runner.run_async(record).await {
+            eprintln!("{}", error.display(false));
+            failures += 1;
         }
     }
-    assert_eq!(failures, 0, "records failed in mode {mode:?}");
+    failures
+}
+
+async fn check(mode: Mode) {
+    let mut deployment = mode.deploy().await;
+    let mut failed = 0;
+    for file in files() {
+        failed += failures(runner(&deployment), sqllogictest::parse_file(file).unwrap()).await;
+    }
+    assert_eq!(failed, 0, "records failed in mode {mode:?}");
     deployment.assert_effective().await;
+}
+
+#[tokio::test]
+async fn embedded() {
+    let sandbox = Arc::new(Sandbox::new().await);
+    let mut failed = 0;
+    for file in files() {
+        let records = sqllogictest::parse_file(file).unwrap();
+        let mut runner = Runner::new(|| async { Ok(Replay::record(sandbox.clone(), &records).await) });
+        runner.set_var("DATA".to_owned(), sandbox.data().display().to_string());
+        failed += failures(runner, records.clone()).await;
+    }
+    assert_eq!(failed, 0, "records failed in `collet sql`");
 }
 
 #[tokio::test]
