@@ -1,7 +1,12 @@
 //! Workers that come early, go missing, or outlive their coordinator.
 
+use std::pin::pin;
+use std::time::Duration;
+
+use tokio::time::timeout;
+
 use crate::harness::fixtures::Table;
-use crate::harness::{ReservedPort, Sandbox, Session, Trace};
+use crate::harness::{Cluster, ReservedPort, Sandbox, Session, Trace};
 
 /// Needs both an executor and a shuffle node when tasks are tiny.
 const GROUPS: &str = "SELECT count(*) FROM (SELECT DISTINCT k FROM big)";
@@ -32,7 +37,7 @@ async fn killing_an_executor_in_mid_query_does_not_change_the_answer() {
     many.write(&sandbox.data()).await;
     let coordinator = sandbox.coordinator().await;
     let _shuffle = sandbox.shuffle(&coordinator.url(), "64MiB").await;
-    let victim = sandbox.executor(&coordinator.url()).await;
+    let victim = sandbox.start("executor", &["--coordinator", &coordinator.url(), "--slots", "2"]).await;
     let (mut session, mut observer) = (coordinator.session().await, coordinator.session().await);
     session.set(&["task_bytes = 1"]).await;
 
@@ -54,32 +59,37 @@ async fn killing_an_executor_in_mid_query_does_not_change_the_answer() {
 
 #[tokio::test]
 async fn a_query_says_which_role_is_missing() {
+    for (present, cause) in [("shuffle", "no executor"), ("executor", "no shuffle node")] {
+        let sandbox = Sandbox::new().await;
+        let coordinator = sandbox.coordinator().await;
+        let mut worker = sandbox.start(present, &["--coordinator", &coordinator.url()]).await;
+        worker.logged("joined the coordinator").await;
+        let mut session = coordinator.session().await;
+        session.set(&["task_bytes = 1", "worker_wait_seconds = 1"]).await;
+        let error = session.error(GROUPS).await;
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn the_coordinator_logs_workers_that_join_and_leave() {
     let sandbox = Sandbox::new().await;
-    let coordinator = sandbox.coordinator().await;
-    let mut session = coordinator.session().await;
-    session.set(&["task_bytes = 1", "worker_wait_seconds = 1"]).await;
-
-    let shuffle = sandbox.shuffle(&coordinator.url(), "64MiB").await;
-    session.until("SELECT count(*) = 1 FROM system.nodes").await;
-    let error = session.error(GROUPS).await;
-    assert!(error.contains("no executor"), "{error}");
-
-    shuffle.kill();
-    let _executor = sandbox.executor(&coordinator.url()).await;
-    session.until("SELECT count(*) = 1 AND min(role) = 'executor' FROM system.nodes").await;
-    let error = session.error(GROUPS).await;
-    assert!(error.contains("no shuffle node"), "{error}");
+    let Cluster { mut coordinator, mut workers } = Cluster::start(&sandbox, ["64MiB"; 2]).await;
+    let worker = workers.remove(0);
+    let address = worker.address.clone();
+    assert!(coordinator.log().contains(&format!("{address} joined")), "{address} is not in the log");
+    worker.kill();
+    coordinator.logged(&format!("{address} left")).await;
 }
 
 #[tokio::test]
 async fn a_waiting_query_runs_once_workers_arrive() {
     let sandbox = Sandbox::new().await;
     let coordinator = sandbox.coordinator().await;
-    let (mut session, mut observer) = (coordinator.session().await, coordinator.session().await);
+    let mut session = coordinator.session().await;
     session.set(&["task_bytes = 1", "worker_wait_seconds = 60"]).await;
-    let start_workers = async {
-        Trace::filter_for(&mut observer, GROUPS).await;
-        [sandbox.executor(&coordinator.url()).await, sandbox.shuffle(&coordinator.url(), "64MiB").await]
-    };
-    assert_eq!(tokio::join!(session.number(GROUPS), start_workers).0, 50);
+    let mut query = pin!(session.number(GROUPS));
+    assert!(timeout(Duration::from_secs(1), &mut query).await.is_err(), "the query ran with no workers");
+    let _workers = [sandbox.executor(&coordinator.url()).await, sandbox.shuffle(&coordinator.url(), "64MiB").await];
+    assert_eq!(query.await, 50);
 }

@@ -81,11 +81,9 @@ async fn a_slow_client_holds_back_its_query_and_the_end_frees_everything() {
 async fn dropping_the_result_cancels_the_query_and_frees_everything() {
     let mut rig = Rig::new().await;
     // The subquery leaves the output of an earlier stage to be freed too.
-    let (batches, filter) = rig
-        .stall(&format!(
-            "{WIDE} LEFT JOIN (SELECT id, max(s) AS s FROM big GROUP BY id) b USING (id) WHERE s IS DISTINCT FROM 'x'"
-        ))
-        .await;
+    let earlier = "SELECT id, max(s) AS s FROM big GROUP BY id";
+    let sql = format!("{WIDE} LEFT JOIN ({earlier}) b USING (id) WHERE s IS DISTINCT FROM 'x'");
+    let (batches, filter) = rig.stall(&sql).await;
     drop(batches);
     rig.assert_released(&filter, "cancelled").await;
 }
@@ -137,7 +135,7 @@ async fn cancelling_stops_a_task_that_would_never_end() {
         _ = session.run(endless) => panic!("the query ended"),
         filter = async {
             let filter = Trace::filter_for(&mut observer, endless).await;
-            observer.until(&format!("SELECT count(*) > 0 FROM system.tasks WHERE {filter} AND state = 'running'")).await;
+            observer.until(&format!("SELECT bool_or(state = 'running') FROM system.tasks WHERE {filter}")).await;
             filter
         } => filter,
     };
@@ -192,4 +190,24 @@ async fn a_stalled_query_does_not_hold_up_another() {
     let (_batches, filter) = rig.stall(WIDE).await;
     assert_eq!(rig.observer.number("SELECT sum(w) FROM small").await, 360);
     rig.observer.check(&format!("SELECT state = 'running' FROM system.queries WHERE {filter}")).await;
+}
+
+#[tokio::test]
+async fn a_short_query_takes_turns_with_a_long_one_on_a_single_slot() {
+    let sandbox = Sandbox::new().await;
+    MANY.write(&sandbox.data()).await;
+    let server = sandbox.start("serve", &["--data", "data", "--slots", "1"]).await;
+    let (mut session, mut observer) = (server.session().await, server.session().await);
+    session.set(&["task_bytes = 1"]).await;
+    let long = "SELECT count(*) FROM many m JOIN big b ON m.id < b.v * 20";
+    // Looking at a system table is itself the short query.
+    let glimpse = async {
+        let filter = Trace::filter_for(&mut observer, long).await;
+        let midway = format!("count(*) BETWEEN 10 AND {}", TASKS - 10);
+        observer.until(&format!("SELECT {midway} FROM system.tasks WHERE {filter}")).await;
+    };
+    tokio::select! {
+        _ = session.rows(long) => panic!("no other query ran while the long one had tasks left"),
+        () = glimpse => {}
+    }
 }

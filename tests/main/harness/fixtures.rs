@@ -60,7 +60,8 @@ pub const TABLES: &[Table] = &[
         name: "dim",
         files: 1,
         groups_per_file: 1,
-        sql: "SELECT * FROM (VALUES (0, 'north'), (1, 'south'), (2, 'east'), (3, 'west'), (9, 'nowhere')) t (g, region)",
+        sql: "SELECT * FROM (VALUES (0, 'north'), (1, 'south'), (2, 'east'), (3, 'west'), (9, 'nowhere'))
+              t (g, region)",
     },
     Table {
         name: "empty",

@@ -146,12 +146,15 @@ impl Process {
         Self { role: role.to_owned(), child, log, address: String::new() }
     }
 
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.log.path()).unwrap_or_default()
+    }
+
     /// Waits for a log line that has `text`, and gives what follows it on the line.
     pub async fn logged(&mut self, text: &str) -> String {
         eventually(text, async || {
             assert!(self.is_running(), "{} exited", self.role);
-            let log = fs::read_to_string(self.log.path()).unwrap();
-            Some(log.split_once(text)?.1.split_once('\n')?.0.to_owned())
+            Some(self.log().split_once(text)?.1.split_once('\n')?.0.to_owned())
         })
         .await
     }
@@ -179,8 +182,7 @@ impl Drop for Process {
         let _ = self.child.kill();
         let _ = self.child.wait();
         if std::thread::panicking() {
-            let log = fs::read_to_string(self.log.path()).unwrap_or_default();
-            eprintln!("--- log of {} {}\n{log}", self.role, self.address);
+            eprintln!("--- log of {} {}\n{}", self.role, self.address, self.log());
         }
     }
 }
