@@ -1,10 +1,13 @@
 //! What a client is told when a statement fails: one short message and a gRPC code.
 
+use collet_proto::TaskError;
 use collet_shuffle::ShuffleError;
 use datafusion::error::DataFusionError;
 use datafusion::sql::sqlparser::parser::ParserError;
 use itertools::Itertools;
 use tonic::{Code, Status};
+
+use crate::engine::Failure;
 
 /// The text travels percent-encoded in an HTTP/2 trailer, of which some clients accept only 8 KiB.
 const MAX_MESSAGE_BYTES: usize = 2000;
@@ -86,8 +89,22 @@ fn code(root: &DataFusionError) -> Code {
             Code::FailedPrecondition
         }
         DataFusionError::External(cause) if cause.is::<ShuffleError>() => Code::Unavailable,
-        DataFusionError::External(_) => Code::Unknown,
+        DataFusionError::External(cause) => cause.downcast_ref().map_or(Code::Unknown, failure_code),
         _ => Code::InvalidArgument,
+    }
+}
+
+fn failure_code(failure: &Failure) -> Code {
+    match failure {
+        Failure::Task(TaskError::Query(_)) => Code::InvalidArgument,
+        Failure::Task(TaskError::OutOfMemory(_)) => Code::ResourceExhausted,
+        Failure::Task(TaskError::Cancelled) => Code::Cancelled,
+        Failure::Task(TaskError::Bug(_)) => Code::Internal,
+        Failure::Task(TaskError::Shuffle(_))
+        | Failure::NoExecutor(_)
+        | Failure::NoShuffleNode(_)
+        | Failure::ShuffleNodeLost(_)
+        | Failure::KeptLosing(_) => Code::Unavailable,
     }
 }
 
@@ -129,7 +146,7 @@ mod tests {
 
     #[test]
     fn labels_are_stripped_however_many_there_are() {
-        let remote = DataFusionError::Execution("Arrow error: Divide by zero error".into());
+        let remote = Failure::Task(TaskError::Query("Execution error: Arrow error: Divide by zero error".into()));
         let wrapped = DataFusionError::External(Box::new(DataFusionError::External(Box::new(remote))));
         check(wrapped, Code::InvalidArgument, "Divide by zero error");
     }
@@ -138,6 +155,13 @@ mod tests {
     fn context_is_kept_unless_it_names_a_rule() {
         let error = DataFusionError::Plan("no such column".into()).context("type_coercion").context("in a.csv");
         check(error, Code::InvalidArgument, "in a.csv: no such column");
+    }
+
+    #[test]
+    fn a_task_error_chooses_the_code() {
+        let error = Failure::Task(TaskError::OutOfMemory("a sort".into()));
+        let message = error.to_string();
+        check(DataFusionError::External(Box::new(error)), Code::ResourceExhausted, &message);
     }
 
     #[test]

@@ -5,12 +5,14 @@
 //!
 //! What to run is the `planner` crate's business, and when to run it the `executor` crate's.
 
+mod buckets;
 mod codec;
 mod integers;
 mod join;
 mod key_set;
 mod operator;
 mod program;
+mod ranges;
 mod read;
 mod shared;
 mod task;
@@ -20,6 +22,7 @@ pub use codec::{encode_expr, encode_schema};
 pub use join::{Join, Sharing, emits_build_rows};
 pub use operator::{Concat, Operator};
 pub use program::{Destination, Program};
+pub use ranges::Ranges;
 pub use read::{KeyFilter, Read};
 pub use shared::Shared;
 pub use task::{Services, Task, classify};

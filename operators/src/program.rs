@@ -10,6 +10,7 @@ use datafusion::execution::{SessionState, TaskContext};
 use datafusion::physical_plan::ExecutionPlan;
 use prost::Message;
 
+use crate::Ranges;
 use crate::codec::{decode, decode_plan, encode_plan};
 use crate::task::Task;
 use crate::write::write;
@@ -28,10 +29,10 @@ pub struct Program {
 /// How a task's rows are laid out in its output.
 #[derive(Clone, PartialEq, Message)]
 pub struct Destination {
-    /// The expressions whose hash picks a row's bucket.
+    /// The expressions whose hash, or whose place among `ranges`, picks a row's bucket.
     #[prost(bytes = "bytes", repeated, tag = "1")]
     pub keys: Vec<Bytes>,
-    /// A power of two. The top bits of the hash pick the bucket, so that bucket `b` of 16 holds the keys of
+    /// For a hash, a power of two. The top bits of the hash pick the bucket, so that bucket `b` of 16 holds the keys of
     /// buckets `2b` and `2b + 1` of 32.
     #[prost(uint32, tag = "2")]
     pub buckets: u32,
@@ -41,6 +42,8 @@ pub struct Destination {
     /// The coordinator is the reader, so a tiny output may travel with the task's report.
     #[prost(bool, tag = "4")]
     pub for_coordinator: bool,
+    #[prost(message, optional, tag = "5")]
+    pub ranges: Option<Ranges>,
 }
 
 impl Program {
@@ -58,7 +61,10 @@ impl Program {
         let task = Arc::new(task);
         let context = program.context(&task, session)?;
         let plan = decode_plan(&program.plan, &context)?;
-        let mut output = write(plan.execute(0, Arc::clone(&context))?, &program.destination, &context).await?;
+        let mut output = match write(plan.execute(0, Arc::clone(&context))?, &program.destination, &context).await {
+            _ if task.is_oversized() => wire::Output { oversized: true, ..wire::Output::default() },
+            written => written?,
+        };
         let work = output.work.get_or_insert_default();
         work.spill_bytes += spilled_bytes(plan.as_ref());
         task.add_counts(work);

@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::{BatchCoalescer, filter_record_batch};
-use arrow::datatypes::{Schema, SchemaRef};
+use arrow::datatypes::{Field, Schema, SchemaRef};
 use bytes::Bytes;
-use collet_proto::wire::input::Source;
+use collet_proto::wire::{Stripe, input::Source};
 use collet_storage::ReadRequest;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Result, internal_err};
@@ -17,13 +17,14 @@ use datafusion::execution::TaskContext;
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::utils::collect_columns;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt};
 
 use crate::codec::{decode_expr, decode_schema};
 use crate::conform;
 use crate::key_set::KeySet;
-use crate::shared::{Held, reserve};
-use crate::task::{Batches, Task};
+use crate::shared::{Held, collect, reserve};
+use crate::task::{Batches, Task, evaluate};
+use crate::write::batch_of;
 
 /// A key filter is judged after this many rows, and again after each further lot.
 const TRIAL_ROWS: usize = 64 * 1024;
@@ -65,6 +66,9 @@ pub struct KeyFilter {
     pub source_key: Bytes,
     #[prost(bytes = "bytes", tag = "4")]
     pub key: Bytes,
+    /// A join of this stage holds the source's rows anyway, so they need not be fetched again.
+    #[prost(bool, tag = "5")]
+    pub source_is_broadcast: bool,
 }
 
 impl Read {
@@ -100,7 +104,8 @@ impl Read {
     async fn open(&self, task: &Task, context: &Arc<TaskContext>) -> Result<(Batches, Sieve)> {
         let schema = decode_schema(&self.source_schema)?;
         let filter = self.filter.as_ref().map(|filter| decode_expr(filter, &schema, context)).transpose()?;
-        let mut sieve = Sieve { filter, keys: vec![], columns: self.columns.iter().map(|&i| i as usize).collect() };
+        let columns = self.columns.iter().map(|&index| index as usize).collect();
+        let mut sieve = Sieve { stripe: task.stripe(self.leaf), rows_passed: 0, filter, keys: vec![], columns };
         for filter in &self.key_filters {
             let key = decode_expr(&filter.key, &schema, context)?;
             let set = task.shared.key_sets.get(filter.leaf, filter.key_set(task, context)).await?;
@@ -113,10 +118,7 @@ impl Read {
                 let request = ReadRequest { layout: self.layout.clone(), splits: splits.clone(), columns, predicate };
                 task.services.storage.read(request, Arc::clone(context))?.boxed()
             }
-            Source::Shuffle(input) if self.broadcast => {
-                let rows = task.shared.fetch(input, schema, context).await?;
-                stream::iter([Ok(rows.value.clone())]).boxed()
-            }
+            Source::Shuffle(input) if self.broadcast => task.broadcast(input, schema, context).await?,
             Source::Shuffle(input) => task.read_shuffle(input, schema),
         };
         Ok((batches, sieve))
@@ -130,16 +132,23 @@ impl KeyFilter {
         };
         let schema = decode_schema(&self.source_schema)?;
         let key = decode_expr(&self.source_key, &schema, context)?;
-        let rows = task.shared.fetch(input, schema, context).await?;
-        let set = KeySet::new(&key.evaluate(&rows.value)?.into_array(rows.value.num_rows())?)?;
-        let memory = reserve("a key filter", context);
-        memory.try_grow(set.bytes())?;
+        let keys = Arc::new(Schema::new(vec![Field::new("key", key.data_type(&schema)?, true)]));
+        let rows = if self.source_is_broadcast { task.broadcast(input, schema, context).await? } else { task.read_shuffle(input, schema) };
+        let only_keys = rows.map(|batch| {
+            let batch = batch?;
+            batch_of(&keys, evaluate(std::slice::from_ref(&key), &batch)?, batch.num_rows())
+        });
+        let Held { value: all, memory } = collect(only_keys, &keys, reserve("a key filter", context)).await?;
+        let set = KeySet::new(all.column(0))?;
+        memory.try_resize(set.bytes())?;
         Ok(Held { value: set, memory })
     }
 }
 
 /// Picks the rows and columns that leave a read.
 struct Sieve {
+    stripe: Option<Stripe>,
+    rows_passed: u64,
     filter: Option<Arc<dyn PhysicalExpr>>,
     keys: Vec<KeyTest>,
     columns: Vec<usize>,
@@ -168,6 +177,11 @@ impl Sieve {
 
     fn apply(&mut self, batch: &RecordBatch) -> Result<RecordBatch> {
         let mut keep = self.filter.as_ref().map(|filter| true_rows(filter, batch)).transpose()?;
+        if let Some(stripe) = self.stripe {
+            let own = BooleanBuffer::collect_bool(batch.num_rows(), |row| stripe.holds(self.rows_passed + row as u64));
+            keep = Some(both(keep, own));
+            self.rows_passed += batch.num_rows() as u64;
+        }
         for test in &mut self.keys {
             keep = test.narrow(keep, batch)?;
         }
@@ -177,6 +191,10 @@ impl Sieve {
             None => batch,
         })
     }
+}
+
+fn both(earlier: Option<BooleanBuffer>, next: BooleanBuffer) -> BooleanBuffer {
+    earlier.map(|earlier| &earlier & &next).unwrap_or(next)
 }
 
 /// The rows for which a predicate is true, and so neither false nor NULL.
@@ -207,7 +225,7 @@ impl KeyTest {
             return Ok(keep);
         }
         let found = self.set.value.may_contain(&self.key.evaluate(batch)?.into_array(batch.num_rows())?)?;
-        let keep = keep.map_or_else(|| found.clone(), |keep| &keep & &found);
+        let keep = both(keep, found);
         self.seen += candidates;
         self.kept += keep.count_set_bits();
         if self.seen >= TRIAL_ROWS {

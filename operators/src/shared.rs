@@ -11,13 +11,14 @@ use collet_shuffle::batch_bytes;
 use datafusion::common::Result;
 use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
-use futures::{Stream, TryStreamExt};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
+use crate::conform;
 use crate::join::JoinTable;
 use crate::key_set::KeySet;
-use crate::task::Task;
+use crate::task::{Batches, Task};
 
 #[derive(Default)]
 pub struct Shared {
@@ -29,19 +30,13 @@ pub struct Shared {
     pub(crate) key_sets: Once<Held<KeySet>>,
 }
 
-impl Shared {
+impl Task {
     /// The whole output of a finished stage, as one batch whose rows are in the same order on every executor.
-    pub(crate) async fn fetch(
-        &self,
-        input: &wire::ShuffleInput,
-        schema: SchemaRef,
-        context: &TaskContext,
-    ) -> Result<Arc<Held<RecordBatch>>> {
-        let fetch = async {
-            let batches = Task::of(context)?.read_shuffle(input, Arc::clone(&schema));
-            collect(batches, &schema, reserve("a broadcast input", context)).await
-        };
-        self.rows.get(input.stage, fetch).await
+    pub(crate) async fn broadcast(&self, input: &wire::ShuffleInput, schema: SchemaRef, context: &TaskContext) -> Result<Batches> {
+        let fetch = collect(self.read_shuffle(input, Arc::clone(&schema)), &schema, reserve("a broadcast input", context));
+        let rows = self.shared.rows.get(input.stage, fetch).await?;
+        // Readers of one stage may have their own names for its columns.
+        Ok(stream::iter([conform(&rows.value, &schema)]).boxed())
     }
 }
 

@@ -36,11 +36,13 @@ pub struct Task {
     pub(crate) matches: Mutex<Vec<(u32, BooleanBuffer)>>,
     pub(crate) input_rows: AtomicU64,
     pub(crate) tables_built: AtomicU32,
+    pairs: AtomicU64,
 }
 
 impl Task {
     pub fn new(id: AttemptId, spec: wire::Task, services: Services, shared: Arc<Shared>) -> Self {
-        Self { id, spec, services, shared, matches: Mutex::default(), input_rows: 0.into(), tables_built: 0.into() }
+        let (matches, input_rows, tables_built, pairs) = Default::default();
+        Self { id, spec, services, shared, matches, input_rows, tables_built, pairs }
     }
 
     pub(crate) fn of(context: &TaskContext) -> Result<Arc<Self>> {
@@ -54,6 +56,19 @@ impl Task {
             .ok_or_else(|| internal_datafusion_err!("{} has no input for leaf {leaf}", self.id))
     }
 
+    /// The stripe of a leaf's rows that this task takes, if not all of them.
+    pub(crate) fn stripe(&self, leaf: u32) -> Option<wire::Stripe> {
+        self.spec.inputs.iter().find(|input| input.leaf == leaf)?.rows
+    }
+
+    pub(crate) fn count_pairs(&self, pairs: u64) {
+        self.pairs.fetch_add(pairs, Relaxed);
+    }
+
+    pub(crate) fn is_oversized(&self) -> bool {
+        (1..self.pairs.load(Relaxed)).contains(&self.spec.most_pairs)
+    }
+
     pub(crate) fn read_shuffle(&self, input: &wire::ShuffleInput, schema: SchemaRef) -> Batches {
         self.services.shuffle.read(input.clone(), schema).map_err(shuffle_failed).boxed()
     }
@@ -61,6 +76,7 @@ impl Task {
     pub(crate) fn add_counts(&self, work: &mut wire::Work) {
         work.input_rows += self.input_rows.load(Relaxed);
         work.tables_built += self.tables_built.load(Relaxed);
+        work.pairs += self.pairs.load(Relaxed);
     }
 }
 
@@ -77,7 +93,7 @@ pub fn classify(error: &DataFusionError) -> TaskError {
     match error.find_root() {
         DataFusionError::ResourcesExhausted(message) => TaskError::OutOfMemory(message.clone()),
         DataFusionError::Internal(message) => TaskError::Bug(message.clone()),
-        DataFusionError::External(cause) if cause.is::<ShuffleError>() => TaskError::Shuffle(cause.to_string()),
+        DataFusionError::External(cause) if let Some(error) = cause.downcast_ref::<ShuffleError>() => error.clone().into(),
         DataFusionError::External(cause) => TaskError::Query(cause.to_string()),
         DataFusionError::Execution(message) => TaskError::Query(message.clone()),
         root => TaskError::Query(root.strip_backtrace()),

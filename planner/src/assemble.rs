@@ -40,40 +40,45 @@ impl Assembler<'_> {
         let shares = cut.pipeline.spread.clone().into_shares(self.sizing);
         let destination = Destination {
             keys: cut.keys.iter().map(|key| self.lowering.encode(key, schema.fields())).try_collect()?,
-            buckets: if cut.keys.is_empty() { 1 } else { self.sizing.buckets(plan.estimate().bytes()) },
+            buckets: cut.buckets,
+            ranges: cut.ranges.clone(),
             marking_joins: shares.iter().filter_map(|share| Some(share.finish?.0)).unique().collect(),
-            for_coordinator: matches!(cut.exchange, Exchange::Scalar | Exchange::Result),
+            for_coordinator: cut.exchange.is_for_planner() || cut.exchange == Exchange::Result,
         };
         let enough_rows = match plan.node {
             Node::Limit { skip: 0, fetch: Some(rows) } if shares.len() > 1 => Some(rows as u64),
             _ => None,
         };
         let summary = match cut.exchange {
-            Exchange::Hash => format!("hash by {} into {} buckets", cut.keys.iter().format(", "), destination.buckets),
+            Exchange::Hash | Exchange::Range => format!("{} by {} into {} buckets", cut.exchange, cut.keys.iter().format(", "), cut.buckets),
             other => other.to_string(),
         };
-        let decisions = decisions.into_iter().map(|decision| format!("* {decision}"));
+        let decisions = decisions.into_iter().chain(shares.iter().filter_map(|share| share.decision.clone()));
+        let description = decisions.map(|decision| format!("* {decision}")).chain(describe(plan)).join("\n");
+        // Tasks that are added later would come after the finishing ones, which must be last.
+        let may_split = self.settings.allows(Rule::SplitExplosion) && destination.marking_joins.is_empty();
         Ok(Stage {
             id,
             exchange: cut.exchange,
             schema,
             buckets: destination.buckets,
-            tasks: shares.into_iter().sorted_by_key(|share| share.phase).map(|share| task(share, &destination)).collect(),
+            tasks: shares.into_iter().sorted_by_key(|share| share.phase).map(|share| task(share, &destination, may_split)).collect(),
             // A task that stops at its limit has not seen all its rows, so no later phase may trust its records.
             enough_rows: enough_rows.filter(|_| self.settings.allows(Rule::EarlyLimit) || !destination.marking_joins.is_empty()),
             estimated_rows: plan.estimate().rows as u64,
             summary,
-            description: decisions.chain(describe(plan)).join("\n"),
+            description,
+            ordinary_pairs: self.sizing.ordinary_pairs(),
             program: Program::to_bytes(&exec, destination, self.options.clone())?,
         })
     }
 }
 
-fn task(share: Share, destination: &Destination) -> Task {
+fn task(share: Share, destination: &Destination, may_split: bool) -> Task {
     let splits = share.splits.into_iter().map(|(leaf, splits, run)| (leaf, Input::Splits(encode_splits(&splits[run]))));
     let finish = share.finish.map(|(join, part, parts)| {
         let earlier = destination.marking_joins.iter().take_while(|&&other| other != join).count();
         Finish { join, bucket: destination.buckets + earlier as u32, part, parts }
     });
-    Task { inputs: splits.chain(share.stages).collect(), branches: share.branches.into_iter().collect(), finish, phase: share.phase }
+    Task { inputs: splits.chain(share.stages).collect(), branches: share.branches.into_iter().collect(), finish, phase: share.phase, divisible_leaf: share.divisible_leaf.filter(|_| may_split), rows: share.rows }
 }

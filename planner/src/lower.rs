@@ -3,13 +3,15 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use arrow::compute::SortOptions;
 use arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
 use bytes::Bytes;
 use collet_operators::{self as operators, Operator, Sharing, encode_expr, encode_schema};
+use collet_proto::StageId;
 use collet_storage::Split;
 use datafusion::catalog::TableProvider;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{DFSchema, NullEquality, Result, ScalarValue, internal_datafusion_err};
+use datafusion::common::{DFSchema, JoinSide, NullEquality, Result, ScalarValue, internal_datafusion_err};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion::logical_expr::simplify::SimplifyContext;
@@ -22,12 +24,15 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
 use datafusion::physical_plan::empty::EmptyExec;
 use datafusion::physical_plan::filter::FilterExecBuilder;
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_plan::joins::utils::{ColumnIndex, JoinFilter};
+use datafusion::physical_plan::joins::{NestedLoopJoinExec, SortMergeJoinExec};
 use datafusion::physical_plan::limit::GlobalLimitExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use itertools::Itertools;
 
-use crate::library::{Slot, plan_over};
+use crate::library::{Slot, SortWhereRequired, plan_over};
 use crate::plan::{Aggregate, Join, KeyFilter, Node, Phase, Plan, Read, Source, Strategy, column, columns_in, names, position};
 
 pub(crate) type Exec = Arc<dyn ExecutionPlan>;
@@ -41,16 +46,23 @@ pub(crate) struct Lowering {
 impl Lowering {
     /// The result has exactly the plan's columns, except that a partial aggregate has its states for values.
     pub fn lower(&self, plan: &Plan) -> Result<Exec> {
-        let inputs: Vec<_> = plan.inputs.iter().map(|input| self.lower(input)).try_collect()?;
+        let broadcast = plan.nodes().into_iter().filter(|node| node.as_read().is_some_and(|read| read.broadcast));
+        self.node(plan, &broadcast.filter_map(|node| Some(node.finished()?.id)).collect_vec())
+    }
+
+    /// `broadcast` lists the stages of which the executors will hold a copy.
+    fn node(&self, plan: &Plan, broadcast: &[StageId]) -> Result<Exec> {
+        let inputs: Vec<_> = plan.inputs.iter().map(|input| self.node(input, broadcast)).try_collect()?;
         let input = || Arc::clone(&inputs[0]);
         let exec: Exec = match &plan.node {
-            Node::Read(read) => self.read(plan, read)?,
+            Node::Read(read) => self.read(plan, read, broadcast)?,
             Node::Filter(predicate) => {
                 let filter = FilterExecBuilder::new(self.expr(predicate, input().schema().fields())?, input());
                 let columns = indices(input().schema().fields(), &names(&plan.columns))?;
                 Arc::new(filter.apply_projection(Some(columns))?.build()?)
             }
             Node::Compute(computed) => self.compute(plan, computed, input())?,
+            Node::Join(join) if join.spills => self.spilling_join(join, inputs)?,
             Node::Join(join) => self.join(plan, join, inputs)?,
             Node::Aggregate(aggregate @ Aggregate { phase: Phase::Partial, .. }) => return self.aggregate(aggregate, input()),
             Node::Aggregate(aggregate) => self.aggregate(aggregate, input())?,
@@ -128,13 +140,14 @@ impl Lowering {
         Ok(Arc::clone(splits.get_or_init(|| found.into())))
     }
 
-    fn read(&self, plan: &Plan, read: &Read) -> Result<Exec> {
+    fn read(&self, plan: &Plan, read: &Read, broadcast: &[StageId]) -> Result<Exec> {
         let key_filter = |(leaf, filter): (u32, &KeyFilter)| -> Result<_> {
             Ok(operators::KeyFilter {
                 leaf,
                 source_schema: encode_schema(&schema_of(filter.source_fields.iter().cloned()))?,
                 source_key: self.encode(&filter.source_key, &filter.source_fields)?,
                 key: encode_expr(&self.source_expr(&filter.key, read)?)?,
+                source_is_broadcast: broadcast.contains(&filter.source.id),
             })
         };
         let columns = indices(&read.fields, &names(&plan.columns))?;
@@ -171,11 +184,15 @@ impl Lowering {
         let (condition_columns, condition_fields) = pick(columns_in(&join.condition).into_iter().map_into().collect())?;
         let (columns, fields) = pick(names(&plan.columns))?;
         let keys = |side: usize| join.keys(side).map(|key| self.encode(key, sides[side].fields())).try_collect();
-        let shared = matches!(join.placed, Some((Strategy::Broadcast, _)));
+        let sharing = match join.placed {
+            Some((Strategy::Broadcast, _)) => Sharing::Broadcast,
+            Some((Strategy::Partitioned, _)) => Sharing::Partitioned,
+            Some((Strategy::Local, _)) | None => Sharing::Private,
+        };
         let operator = operators::Join {
             id: plan.id,
             kind: join.kind.to_string(),
-            sharing: if shared { Sharing::Broadcast } else { Sharing::Private }.into(),
+            sharing: sharing.into(),
             build_keys: keys(0)?,
             probe_keys: keys(1)?,
             nulls_match: join.nulls == NullEquality::NullEqualsNull,
@@ -184,6 +201,32 @@ impl Lowering {
             columns,
         };
         Ok(Operator::Join(operator).into_plan(schema_of(fields), inputs))
+    }
+
+    /// A sort-merge join, or a nested-loop join where there are no keys.
+    fn spilling_join(&self, join: &Join, inputs: Vec<Exec>) -> Result<Exec> {
+        let sides = [0, 1].map(|side| inputs[side].schema());
+        let all = sides.iter().flat_map(|side| side.fields()).cloned().collect_vec();
+        let filter = join.condition.as_ref().map(|condition| -> Result<_> {
+            let used = indices(&all, &columns_in([condition]).into_iter().map_into().collect_vec())?;
+            let source = |&index: &usize| match index.checked_sub(sides[0].fields().len()) {
+                Some(index) => ColumnIndex { index, side: JoinSide::Right },
+                None => ColumnIndex { index, side: JoinSide::Left },
+            };
+            let schema = schema_of(used.iter().map(|&index| Arc::clone(&all[index])));
+            Ok(JoinFilter::new(self.expr(condition, schema.fields())?, used.iter().map(source).collect(), schema))
+        });
+        let (filter, left, right) = (filter.transpose()?, Arc::clone(&inputs[0]), Arc::clone(&inputs[1]));
+        let pair = |(l, r): &(Expr, Expr)| Ok((self.expr(l, sides[0].fields())?, self.expr(r, sides[1].fields())?));
+        let on = join.on.iter().map(pair).collect::<Result<Vec<_>>>()?;
+        let exec: Exec = if on.is_empty() {
+            Arc::new(NestedLoopJoinExec::try_new(left, right, filter, &join.kind, None)?)
+        } else {
+            let order = vec![SortOptions::default(); on.len()];
+            Arc::new(SortMergeJoinExec::try_new(left, right, on, filter, join.kind, order, join.nulls)?)
+        };
+        let emitted = (0..2).filter(|&side| join.emits(side)).flat_map(|side| sides[side].fields()).chain(&join.mark);
+        rename(SortWhereRequired.optimize(exec, self.state.config_options())?, &emitted.cloned().collect_vec())
     }
 
     /// DataFusion plans an aggregate as a final phase over a partial one. Each phase of ours is taken from that pair.
@@ -212,14 +255,17 @@ impl Lowering {
 
     fn sort(&self, keys: &[SortExpr], fetch: Option<usize>, input: Exec) -> Result<Exec> {
         let key = |key: &SortExpr| -> Result<_> {
-            let options = arrow::compute::SortOptions { descending: !key.asc, nulls_first: key.nulls_first };
-            Ok(PhysicalSortExpr::new(self.expr(&key.expr, input.schema().fields())?, options))
+            Ok(PhysicalSortExpr::new(self.expr(&key.expr, input.schema().fields())?, sort_options(key)))
         };
         Ok(match LexOrdering::new(keys.iter().map(key).collect::<Result<Vec<_>>>()?) {
             Some(order) if fetch != Some(0) => Arc::new(SortExec::new(order, input).with_fetch(fetch)),
             _ => Arc::new(GlobalLimitExec::new(input, 0, fetch)),
         })
     }
+}
+
+pub(crate) fn sort_options(key: &SortExpr) -> SortOptions {
+    SortOptions { descending: !key.asc, nulls_first: key.nulls_first }
 }
 
 /// `key BETWEEN least AND greatest`, from the measured range of a key filter's source.
@@ -251,7 +297,7 @@ pub(crate) fn schema_of(fields: impl IntoIterator<Item = FieldRef>) -> SchemaRef
     Arc::new(Schema::new(fields.into_iter().map(nullable).collect_vec()))
 }
 
-fn logical_schema(fields: &[FieldRef]) -> Result<Arc<DFSchema>> {
+pub(crate) fn logical_schema(fields: &[FieldRef]) -> Result<Arc<DFSchema>> {
     DFSchema::try_from(schema_of(fields.iter().cloned())).map(Arc::new)
 }
 

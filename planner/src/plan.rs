@@ -51,6 +51,16 @@ pub(crate) struct Read {
     pub key_filters: Vec<KeyFilter>,
     /// Every task reads all of it. Set when the node is placed.
     pub broadcast: bool,
+    pub sample: Option<Sample>,
+}
+
+#[derive(Clone)]
+pub(crate) enum Sample {
+    Running(collet_proto::StageId),
+    /// How many of a table's rows pass the read's filter, going by a few row groups.
+    Rows(f64),
+    /// Some of a stage's sort keys.
+    Keys(Arc<[arrow::array::RecordBatch]>),
 }
 
 #[derive(Clone)]
@@ -83,6 +93,8 @@ pub(crate) struct Join {
     pub mark: Option<FieldRef>,
     /// Set when the node is placed, after which the left input is the build side.
     pub placed: Option<(Strategy, String)>,
+    /// Runs as one of DataFusion's joins, which are slower but can spill. Set when the node is placed.
+    pub spills: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
@@ -217,7 +229,7 @@ impl Plan {
 
 impl Join {
     pub fn inner(on: Vec<(Expr, Expr)>, condition: Option<Expr>) -> Self {
-        Self { kind: JoinType::Inner, on, condition, nulls: NullEquality::NullEqualsNothing, mark: None, placed: None }
+        Self { kind: JoinType::Inner, on, condition, nulls: NullEquality::NullEqualsNothing, mark: None, placed: None, spills: false }
     }
 
     /// Whether the columns of the left (0) or right (1) side are in the output.
@@ -244,7 +256,7 @@ impl Join {
 
 impl Read {
     pub fn new(source: Source, fields: Arc<[FieldRef]>, base: Estimate) -> Self {
-        Self { source, fields, base: Arc::new(base), filter: None, key_filters: Vec::new(), broadcast: false }
+        Self { source, fields, base: Arc::new(base), filter: None, key_filters: Vec::new(), broadcast: false, sample: None }
     }
 }
 

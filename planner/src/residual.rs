@@ -15,15 +15,13 @@ use crate::assemble::Assembler;
 use crate::estimate::{ColumnEstimate, Estimate};
 use crate::import::{Names, Purpose, Subplan, import, scalar_name};
 use crate::lower::Lowering;
-use crate::place::{Cut, Placer, Sizing};
-use crate::plan::{Aggregate, Node, Phase, Plan, PlanRef, Read, Source, position};
+use crate::place::{Caution, Cut, Placer, SCOUT_RATIO, Sizing};
+use crate::plan::{Aggregate, Node, Phase, Plan, PlanRef, Read, Sample, Source, position};
 use crate::prune::prune;
-use crate::rules::{Rule, join_order, join_strategy, key_filters};
+use crate::rules::{Rule, empty_stage, join_order, join_strategy, key_filters};
 use crate::settings::{self, JoinOrder, Settings};
 use crate::stage::{Cluster, Exchange, Finished, Output, Stage};
 
-/// A filtered input this many times cheaper than its subplan is measured before anything else is decided.
-const SCOUT_RATIO: u64 = 8;
 /// Scouts run together unless one is this many times dearer, and so worth holding back for the others' filters.
 const WAVE_RATIO: u64 = 4;
 
@@ -31,8 +29,9 @@ pub struct Planner {
     settings: Settings,
     lowering: Lowering,
     options: BTreeMap<String, String>,
-    /// `None` once its last stage has been cut.
-    subplans: Vec<Option<Subplan>>,
+    /// A subplan's residual is gone once its last stage has been cut.
+    subplans: Vec<Subplan>,
+    caution: Caution,
     finished_subplans: BTreeSet<usize>,
     /// The subplans whose joins have been given a first order.
     ordered: BTreeSet<usize>,
@@ -54,7 +53,10 @@ struct Running {
     estimate: Estimate,
     /// Made up from the estimate.
     expected: Output,
-    reads: BTreeSet<StageId>,
+    scale: f64,
+    /// What the stage replaced, to be put back if it runs out of memory.
+    replaced: PlanRef,
+    caution: Caution,
 }
 
 impl Planner {
@@ -63,7 +65,8 @@ impl Planner {
         let (settings, options) = (Settings::of(&state), settings::for_executors(state.config_options()));
         Self::pin(&mut state);
         Ok(Self {
-            subplans: import(plan, &settings, &mut Names::default())?.into_iter().map(Some).collect(),
+            subplans: import(plan, &settings, &mut Names::default())?,
+            caution: Caution::None,
             settings,
             lowering: Lowering { state, scalars: HashMap::new() },
             options,
@@ -89,36 +92,42 @@ impl Planner {
 
     /// The stages to start now. The query is over when a stage of [`Exchange::Result`] has run.
     pub fn next_stages(&mut self, cluster: Cluster) -> Result<Vec<Stage>> {
+        let shrink = 4_u64.pow(self.caution as u32);
+        let cluster = Cluster { executor_memory: cluster.executor_memory / shrink, slot_memory: cluster.slot_memory / shrink, ..cluster };
         let mut stages = Vec::new();
         for index in 0..self.subplans.len() {
-            let Some(mut subplan) = self.subplans[index].take_if(|s| s.needs.is_subset(&self.finished_subplans)) else {
-                continue;
-            };
-            subplan.plan = self.improve(index, &subplan, cluster)?;
-            let exchange = match subplan.purpose {
+            let Subplan { plan, purpose, needs, .. } = &mut self.subplans[index];
+            let exchange = match purpose {
                 Purpose::Scalar => Exchange::Scalar,
                 Purpose::Shared => Exchange::Broadcast,
                 Purpose::Result => Exchange::Result,
             };
-            let cuts = Placer::new(&self.settings, cluster, &self.lowering).cuts(&subplan.plan, exchange)?;
+            let Some(plan) = plan.take_if(|_| needs.is_subset(&self.finished_subplans)) else { continue };
+            let plan = self.improve(index, &plan, cluster)?;
+            let cuts = Placer::new(&self.settings, cluster, &self.lowering, self.caution).cuts(&plan, exchange)?;
+            let mut residual = Some(Arc::clone(&plan));
             let mut leaves = Vec::new();
-            let mut ended = false;
-            for (cut, is_scout) in self.pick(index, &subplan.plan, cuts, cluster)? {
-                ended = cut.exchange == exchange && Arc::ptr_eq(&cut.at, &subplan.plan);
-                let stage = self.start(index, &cut, ended.then_some(&subplan.columns), is_scout, cluster)?;
+            for (cut, is_scout) in self.pick(index, &plan, cuts, cluster)? {
+                residual.take_if(|_| cut.exchange == exchange && Arc::ptr_eq(&cut.at, &plan));
+                let stage = self.start(index, &cut, residual.is_none(), is_scout, cluster)?;
                 leaves.push((Arc::clone(&cut.at), self.leaf(&cut, &stage)));
                 stages.push(stage);
             }
-            let leaf = |plan: &PlanRef| leaves.iter().find(|(at, _)| Arc::ptr_eq(at, plan)).map(|(_, leaf)| Arc::clone(leaf));
-            subplan.plan = subplan.plan.replace(&mut |plan| leaf(plan))?;
-            self.subplans[index] = (!ended).then_some(subplan);
+            let mut leaf = |plan: &PlanRef| leaves.iter().find(|(at, _)| Arc::ptr_eq(at, plan)).map(|(_, leaf)| Arc::clone(leaf));
+            self.subplans[index].plan = residual.map(|plan| plan.replace(&mut leaf)).transpose()?;
         }
         Ok(stages)
     }
 
-    fn improve(&mut self, index: usize, subplan: &Subplan, cluster: Cluster) -> Result<PlanRef> {
-        let wanted = subplan.columns.iter().map(String::as_str).collect();
-        let mut plan = prune(&subplan.plan, &wanted);
+    fn improve(&mut self, index: usize, plan: &PlanRef, cluster: Cluster) -> Result<PlanRef> {
+        let wanted = self.subplans[index].columns.iter().map(String::as_str).collect();
+        let mut plan = Arc::clone(plan);
+        if self.settings.allows(Rule::EmptyStage) {
+            let mut changes = Vec::new();
+            plan = empty_stage::skip(&plan, &mut changes)?;
+            self.decisions.extend(changes.into_iter().map(|change| format!("{}: {change}", Rule::EmptyStage)));
+        }
+        plan = prune(&plan, &wanted);
         if self.settings.allows(Rule::KeyFilter) {
             plan = key_filters::push(&plan, join_strategy::memory_limit(cluster))?;
         }
@@ -143,7 +152,8 @@ impl Planner {
         let costs: Vec<_> = cuts.iter().map(|cut| Placer::cost(&cut.pipeline.plan, &self.lowering)).try_collect()?;
         let is_scout = |cut: &Cut, cost: u64| {
             let mut reads = cut.pipeline.plan.reads();
-            self.settings.adaptive && cost * SCOUT_RATIO <= whole && reads.any(|r| r.filter.is_some() || !r.key_filters.is_empty())
+            let is_filtered = reads.any(|read| read.filter.is_some() || !read.key_filters.is_empty());
+            cut.exchange == Exchange::Sample || self.settings.adaptive && cost * SCOUT_RATIO <= whole && is_filtered
         };
         let cheapest = cuts.iter().zip(&costs).filter(|&(cut, &cost)| is_scout(cut, cost)).map(|(_, &cost)| cost).min();
         let sizing = Sizing::new(&self.settings, cluster);
@@ -154,12 +164,12 @@ impl Planner {
         Ok(picked.map(|(cut, _)| (cut, cheapest.is_some())).collect())
     }
 
-    fn start(&mut self, subplan: usize, cut: &Cut, columns: Option<&Vec<String>>, is_scout: bool, cluster: Cluster) -> Result<Stage> {
+    fn start(&mut self, subplan: usize, cut: &Cut, ends_subplan: bool, is_scout: bool, cluster: Cluster) -> Result<Stage> {
         let sizing = Sizing::new(&self.settings, cluster);
         let assembler = Assembler { lowering: &self.lowering, settings: &self.settings, sizing, options: &self.options };
         let id = StageId(self.next_stage);
         self.next_stage += 1;
-        let stage = assembler.stage(id, cut, columns.map(Vec::as_slice), std::mem::take(&mut self.decisions))?;
+        let stage = assembler.stage(id, cut, ends_subplan.then_some(&self.subplans[subplan].columns), std::mem::take(&mut self.decisions))?;
         let (plan, fields) = (&cut.pipeline.plan, stage.schema.fields());
         let rows = plan.estimate().rows;
         let column = |field: &FieldRef| match position(&plan.columns, field.name()) {
@@ -171,14 +181,16 @@ impl Planner {
         let (bucket_bytes, producer_bytes) = (evenly(stage.buckets as usize), evenly(stage.tasks.len()));
         let running = Running {
             subplan,
-            ends_subplan: columns.is_some(),
+            ends_subplan,
             is_scout,
             exchange: cut.exchange,
             keys: cut.keys.clone(),
             fields: fields.iter().cloned().collect(),
-            expected: Output { rows: rows as u64, bucket_bytes, producer_bytes, ranges: Vec::new() },
+            expected: Output { rows: rows as u64, bucket_bytes, producer_bytes, ..Output::default() },
             estimate,
-            reads: stages_read(plan).collect(),
+            scale: cut.scale,
+            replaced: Arc::clone(&cut.at),
+            caution: self.caution,
         };
         self.running.insert(id, running);
         Ok(stage)
@@ -187,6 +199,9 @@ impl Planner {
     /// What takes the place of a cut in the residual.
     fn leaf(&self, cut: &Cut, stage: &Stage) -> PlanRef {
         let running = &self.running[&stage.id];
+        if let (Exchange::Sample, Some(read)) = (cut.exchange, cut.at.as_read()) {
+            return cut.at.with(Node::Read(Read { sample: Some(Sample::Running(stage.id)), ..read.clone() }), vec![]);
+        }
         let read = Read::new(Source::Running(stage.id), Arc::clone(&running.fields), running.estimate.clone());
         let leaf = Plan::new(Node::Read(read), vec![]);
         match &cut.pipeline.plan.node {
@@ -198,17 +213,20 @@ impl Planner {
         }
     }
 
-    /// Takes in a sealed stage. `rows` are its output if it is of [`Exchange::Scalar`], and are otherwise ignored.
+    /// Takes in a sealed stage. `rows` are its output if that [is for the planner](Exchange::is_for_planner), and are otherwise ignored.
     ///
     /// Without an `output` the stage is taken to have met its estimate, which is how `EXPLAIN` goes on.
     pub fn finish(&mut self, id: StageId, output: Option<Output>, rows: &[RecordBatch]) -> Result<()> {
         let running = self.running.remove(&id).ok_or_else(|| internal_datafusion_err!("{id} finished twice"))?;
+        self.stored.insert(id);
+        if running.exchange == Exchange::Sample {
+            return self.take_sample(id, &running, output, rows);
+        }
         let output = output.filter(|_| self.settings.adaptive);
         let base = Arc::new(output.as_ref().map_or_else(|| running.estimate.clone(), |output| running.estimate.measured(output)));
         let (measured, estimated_bytes) = (output.is_some(), running.expected.bytes());
         let output = output.unwrap_or(running.expected);
         let stage = Arc::new(Finished { id, exchange: running.exchange, output, measured, estimated_bytes });
-        self.stored.insert(id);
         if running.ends_subplan {
             self.finished_subplans.insert(running.subplan);
         }
@@ -226,18 +244,70 @@ impl Planner {
             let source = Source::Finished { stage: Arc::clone(&stage), keys: running.keys.clone() };
             Some(plan.with(Node::Read(Read { source, fields: fields.collect(), base: Arc::clone(&base), ..read.clone() }), vec![]))
         };
-        for subplan in self.subplans.iter_mut().flatten() {
-            subplan.plan = subplan.plan.replace(&mut resolve)?;
+        self.replace(&mut resolve)
+    }
+
+    fn take_sample(&mut self, id: StageId, running: &Running, output: Option<Output>, rows: &[RecordBatch]) -> Result<()> {
+        let sample = if running.fields.is_empty() {
+            let estimated = running.estimate.rows * running.scale;
+            // A sample in which nothing passed shows only that little does.
+            let sampled = output.map_or(estimated, |output| (output.rows as f64).max(0.5) * running.scale);
+            let source = running.replaced.reads().map(|read| &read.source).join("");
+            self.decisions.push(format!("{}: the filter on {source} keeps about {sampled:.0} rows, estimated at {estimated:.0}", Rule::Sample));
+            Sample::Rows(sampled)
+        } else {
+            Sample::Keys(rows.into())
+        };
+        self.replace(&mut |plan| {
+            let read = plan.as_read().filter(|read| waits_for(read, id))?;
+            Some(plan.with(Node::Read(Read { sample: Some(sample.clone()), ..read.clone() }), vec![]))
+        })
+    }
+
+    /// Takes back a stage that ran out of memory, so that its work is planned again to use less.
+    ///
+    /// Returns false if there is no way to use less.
+    pub fn take_back(&mut self, id: StageId) -> Result<bool> {
+        let running = self.running.remove(&id).ok_or_else(|| internal_datafusion_err!("{id} is not running"))?;
+        let (caution, remedy) = match running.caution {
+            _ if !self.settings.allows(Rule::MemoryFallback) => return Ok(false),
+            Caution::None => (Caution::Smaller, "smaller broadcasts and buckets"),
+            Caution::Smaller => (Caution::Spilling, "joins that spill"),
+            Caution::Spilling => return Ok(false),
+        };
+        self.caution = self.caution.max(caution);
+        self.decisions.push(format!("{}: {id} ran out of memory, so the rest is planned with {remedy}", Rule::MemoryFallback));
+        if running.ends_subplan {
+            self.subplans[running.subplan].plan = Some(running.replaced);
+            return Ok(true);
+        }
+        self.replace(&mut |plan| {
+            // A final aggregate came into the plan together with the leaf below it.
+            let is_final = matches!(&plan.node, Node::Aggregate(Aggregate { phase: Phase::Final(_), .. }));
+            let leaf = if is_final { &plan.inputs[0] } else { plan };
+            leaf.as_read().filter(|read| waits_for(read, id)).map(|_| Arc::clone(&running.replaced))
+        })?;
+        Ok(true)
+    }
+
+    fn replace(&mut self, replacement: &mut impl FnMut(&PlanRef) -> Option<PlanRef>) -> Result<()> {
+        for plan in self.subplans.iter_mut().filter_map(|subplan| subplan.plan.as_mut()) {
+            *plan = plan.replace(replacement)?;
         }
         Ok(())
     }
 
     /// The finished stages that nothing will read any more. Each is returned once.
     pub fn take_unneeded(&mut self) -> Vec<StageId> {
-        let planned = self.subplans.iter().flatten().flat_map(|subplan| stages_read(&subplan.plan));
-        let needed: BTreeSet<_> = planned.chain(self.running.values().flat_map(|stage| stage.reads.iter().copied())).collect();
+        let plans = self.subplans.iter().filter_map(|subplan| subplan.plan.as_ref());
+        let plans = plans.chain(self.running.values().map(|stage| &stage.replaced));
+        let needed: BTreeSet<_> = plans.flat_map(|plan| stages_read(plan)).collect();
         self.stored.extract_if(.., |stage| !needed.contains(stage)).collect()
     }
+}
+
+fn waits_for(read: &Read, id: StageId) -> bool {
+    matches!(read.source, Source::Running(stage) if stage == id) || matches!(read.sample, Some(Sample::Running(stage)) if stage == id)
 }
 
 fn stages_read(plan: &Plan) -> impl Iterator<Item = StageId> {

@@ -25,12 +25,23 @@ pub enum Exchange {
     Hash,
     /// In no arrangement, to be measured and most likely read whole by every executor.
     Broadcast,
+    /// In buckets that follow a sort order.
+    Range,
     /// For a single task.
     Gather,
     /// For the planner: the value of a scalar subquery.
     Scalar,
+    /// For the planner: a few rows from which to judge the rest.
+    Sample,
     /// For the client.
     Result,
+}
+
+impl Exchange {
+    /// Whether [`Planner::finish`](crate::Planner::finish) wants the stage's rows.
+    pub fn is_for_planner(self) -> bool {
+        matches!(self, Self::Scalar | Self::Sample)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -45,6 +56,8 @@ pub struct Stage {
     pub tasks: Vec<Task>,
     /// The stage may end as soon as its first few tasks have given this many rows.
     pub enough_rows: Option<u64>,
+    /// A task whose joins make no more pairs than this is not worth splitting.
+    pub ordinary_pairs: u64,
     pub estimated_rows: u64,
     /// The exchange in words, and then the operators and decisions, a line each.
     pub summary: String,
@@ -58,13 +71,17 @@ pub struct Task {
     pub finish: Option<Finish>,
     /// A task starts only when all the stage's tasks of earlier phases have committed.
     pub phase: u32,
+    /// A leaf whose rows several tasks could share out in any way, each with all of the other inputs.
+    pub divisible_leaf: Option<u32>,
+    /// Takes only some rows of one leaf.
+    pub rows: Option<(u32, wire::Stripe)>,
 }
 
 #[derive(Clone, Debug)]
 pub enum Input {
     Splits(Bytes),
-    /// Some buckets of all a stage's producers.
-    Buckets(StageId, Range<u32>),
+    /// Some buckets of all a stage's producers, or a stripe of the blocks in them.
+    Buckets(StageId, Range<u32>, Option<wire::Stripe>),
     /// All the buckets of some of its producers, numbered as in [`Output::producer_bytes`].
     Producers(StageId, Range<usize>),
 }
@@ -86,6 +103,7 @@ pub struct Output {
     pub producer_bytes: Vec<u64>,
     /// One for each column, or none at all.
     pub ranges: Vec<wire::ColumnRange>,
+    pub hot_keys: Vec<wire::HotKey>,
 }
 
 impl Output {
@@ -106,6 +124,6 @@ pub(crate) struct Finished {
 
 impl Finished {
     pub fn whole(&self) -> Input {
-        Input::Buckets(self.id, 0..self.output.bucket_bytes.len() as u32)
+        Input::Buckets(self.id, 0..self.output.bucket_bytes.len() as u32, None)
     }
 }

@@ -22,3 +22,24 @@ impl wire::ColumnRange {
         self.max = self.max.into_iter().chain(other.max).max();
     }
 }
+
+impl wire::Stripe {
+    pub fn holds(self, position: u64) -> bool {
+        position % u64::from(self.count.max(1)) == u64::from(self.index)
+    }
+}
+
+impl wire::HotKey {
+    /// Bounds what a report or a stage remembers.
+    const KEPT: usize = 16;
+
+    /// Adds to a list of the hottest keys, which stays sorted from the hottest down.
+    pub fn add_to(self, hottest: &mut Vec<Self>) {
+        match hottest.iter_mut().find(|known| known.text == self.text) {
+            Some(known) => known.rows += self.rows,
+            None => hottest.push(self),
+        }
+        hottest.sort_by_key(|key| std::cmp::Reverse(key.rows));
+        hottest.truncate(Self::KEPT);
+    }
+}

@@ -98,7 +98,7 @@ impl BlockEncoder {
         // Replacing the buffer also discards the schema message that a new stream starts with.
         *stream.get_mut() = Vec::with_capacity(bytes as usize + (batch.num_columns() + 1) * COLUMN_OVERHEAD_BYTES);
         stream.write(batch)?;
-        let pieces = piece::split(bucket, types.digest, mem::take(stream.get_mut()).into());
+        let pieces = piece::split(bucket, types.digest, batch.num_rows() as u64, mem::take(stream.get_mut()).into());
         self.0 = Some((schema, types, stream));
         Ok(pieces)
     }

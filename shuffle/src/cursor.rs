@@ -8,13 +8,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use collet_proto::AttemptId;
-use collet_proto::wire::Piece;
+use collet_proto::wire::{Piece, Stripe};
 use futures::future::{self, FutureExt};
 use futures::stream::{self, BoxStream, StreamExt};
 
 use crate::disk::{Segment, read_extent};
 use crate::index::{Block, Position, Stored};
-use crate::piece::CHUNK_BYTES;
+use crate::piece::{self, CHUNK_BYTES};
 use crate::{Fault, Store};
 
 /// One step loads from disk while the reader works on the one before.
@@ -28,6 +28,7 @@ pub(crate) fn read(
     store: Arc<Store>,
     producers: Vec<AttemptId>,
     buckets: Range<u32>,
+    stripe: Option<Stripe>,
 ) -> Result<BoxStream<'static, Result<Step, Fault>>, Fault> {
     for &attempt in &producers {
         let count = store.index.lock().finished(attempt)?.buckets;
@@ -36,7 +37,7 @@ pub(crate) fn read(
         }
     }
     let disk = store.disk.clone();
-    let cursor = Cursor { store, producers, producer: 0, next: Position::start_of(buckets.start), buckets };
+    let cursor = Cursor { store, producers, producer: 0, next: Position::start_of(buckets.start), buckets, stripe, blocks_passed: 0 };
     // Each step starts at once, since one that waited to be polled would keep its segments from being deleted.
     let steps = stream::iter(cursor).map(move |runs| match runs {
         Ok(runs) if runs.iter().any(Run::is_spilled) => disk.run(|| load(runs)).left_future(),
@@ -51,6 +52,8 @@ struct Cursor {
     buckets: Range<u32>,
     producer: u32,
     next: Position,
+    stripe: Option<Stripe>,
+    blocks_passed: u64,
 }
 
 impl Iterator for Cursor {
@@ -75,8 +78,13 @@ impl Cursor {
                     runs.push(run);
                     return Ok(runs);
                 }
-                bytes += stored.loaded_bytes();
-                run.blocks.push(stored.clone());
+                if self.stripe.is_none_or(|stripe| stripe.holds(self.blocks_passed)) {
+                    bytes += stored.loaded_bytes();
+                    run.blocks.push(stored.clone());
+                } else if let Some(rows) = stored.ends_block() {
+                    run.blocks.push(Stored::memory(Block::Piece(piece::stand_in(rows))));
+                }
+                self.blocks_passed += u64::from(stored.ends_block().is_some());
             }
             runs.push(run);
             self.producer += 1;

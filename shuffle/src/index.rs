@@ -58,6 +58,16 @@ impl Stored {
         }
     }
 
+    /// The rows of the block, if this is all of it or its last piece.
+    pub(crate) fn ends_block(&self) -> Option<u64> {
+        match self {
+            Self::Memory { block: Block::Batch(batch), .. } => Some(batch.num_rows() as u64),
+            Self::Memory { block: Block::Piece(piece), .. } | Self::Spilled { header: piece, .. } => {
+                (piece.remaining == 0).then_some(piece.rows)
+            }
+        }
+    }
+
     /// The memory that it takes once it is read.
     pub(crate) fn loaded_bytes(&self) -> u64 {
         match self {

@@ -17,14 +17,20 @@ pub(crate) const CHUNK_BYTES: usize = 1 << 20;
 /// What a piece costs besides its data, in a message or in a node's index.
 const OVERHEAD_BYTES: usize = 128;
 
-pub(crate) fn split(bucket: u32, types: u32, mut block: Bytes) -> Vec<Piece> {
+pub(crate) fn split(bucket: u32, types: u32, rows: u64, mut block: Bytes) -> Vec<Piece> {
     let mut pieces = Vec::new();
     while !block.is_empty() {
         let data = block.split_to(block.len().min(CHUNK_BYTES));
-        let piece = Piece { bucket, types, remaining: block.len() as u64, data, ..Piece::default() };
+        let piece = Piece { bucket, types, rows, remaining: block.len() as u64, data, ..Piece::default() };
         pieces.push(Piece { checksum: checksum(&piece), ..piece });
     }
     pieces
+}
+
+/// Tells a reader of the rows in a block that it is not sent.
+pub(crate) fn stand_in(rows: u64) -> Piece {
+    let piece = Piece { rows, ..Piece::default() };
+    Piece { checksum: checksum(&piece), ..piece }
 }
 
 pub(crate) fn is_intact(piece: &Piece) -> bool {
@@ -36,6 +42,7 @@ fn checksum(piece: &Piece) -> u32 {
     hasher.update(&piece.bucket.to_le_bytes());
     hasher.update(&piece.types.to_le_bytes());
     hasher.update(&piece.remaining.to_le_bytes());
+    hasher.update(&piece.rows.to_le_bytes());
     hasher.update(&piece.data);
     hasher.finalize()
 }

@@ -29,6 +29,10 @@ pub(crate) fn read(
         for Producer { source, position, attempt } in producers {
             let source = &mut sources[source];
             while let Some(block) = source.next_of(position, attempt).await? {
+                if let Block::Piece(skipped) = &block && skipped.data.is_empty() {
+                    rows += skipped.rows;
+                    continue;
+                }
                 let Some(batch) = blocks.push(block)? else { continue };
                 rows += batch.num_rows() as u64;
                 if rows > input.rows {
@@ -37,7 +41,7 @@ pub(crate) fn read(
                 yield batch;
             }
         }
-        if rows < input.rows {
+        if rows != input.rows {
             Err(miscount(rows))?;
         }
     }
@@ -77,15 +81,15 @@ fn open(client: &Client, input: &ShuffleInput) -> Result<(Vec<Producer>, Vec<Sou
 type Fetched = BoxStream<'static, Result<(u32, Block), Fault>>;
 
 fn fetch(client: &Client, node: &str, attempts: Vec<AttemptId>, input: &ShuffleInput) -> Result<Fetched, Fault> {
-    let &ShuffleInput { first_bucket, end_bucket, .. } = input;
+    let &ShuffleInput { first_bucket, end_bucket, blocks, .. } = input;
     match client.node(node)? {
         Node::Local(store) => {
-            let steps = cursor::read(store, attempts, first_bucket..end_bucket)?;
+            let steps = cursor::read(store, attempts, first_bucket..end_bucket, blocks)?;
             Ok(steps.map_ok(|step| stream::iter(step).map(Ok)).try_flatten().boxed())
         }
         Node::Remote(remote) => {
             let producers = attempts.into_iter().map(Into::into).collect();
-            let request = ReadRequest { producers, first_bucket, end_bucket };
+            let request = ReadRequest { producers, first_bucket, end_bucket, blocks };
             let mut call = remote.call(|mut node| async move { node.read(request).await });
             Ok(Box::pin(try_stream! {
                 let mut messages = call.response().await?;

@@ -57,9 +57,9 @@ impl Shuffle for Service {
     type ReadStream = BoxStream<'static, Result<ReadResponse, Status>>;
 
     async fn read(&self, request: Request<ReadRequest>) -> Result<Response<Self::ReadStream>, Status> {
-        let ReadRequest { producers, first_bucket, end_bucket } = request.into_inner();
+        let ReadRequest { producers, first_bucket, end_bucket, blocks } = request.into_inner();
         let producers = producers.into_iter().map(AttemptId::from).collect();
-        Ok(Response::new(respond(cursor::read(self.0.clone(), producers, first_bucket..end_bucket)?).boxed()))
+        Ok(Response::new(respond(cursor::read(self.0.clone(), producers, first_bucket..end_bucket, blocks)?).boxed()))
     }
 }
 

@@ -25,6 +25,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::StreamExt;
 
 use self::driver::Driver;
+pub use self::scheduler::Failure;
 use self::scheduler::Scheduler;
 
 /// What `EXPLAIN` assumes while no executor has joined.

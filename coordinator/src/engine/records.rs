@@ -18,6 +18,8 @@ pub enum State {
     Finished,
     Failed,
     Cancelled,
+    /// Of an attempt: it was too large, and new tasks took its place.
+    Split,
 }
 
 /// When something began and, unless it is running, how and when it ended.
@@ -76,7 +78,7 @@ pub struct AttemptRecord {
     pub id: AttemptId,
     pub executor: NodeId,
     pub span: Span,
-    /// All zero unless the attempt was committed.
+    /// Rows and bytes are zero unless the attempt was committed.
     pub counts: Counts,
 }
 

@@ -41,6 +41,12 @@ impl Drop for Run {
     }
 }
 
+impl From<Failure> for DataFusionError {
+    fn from(failure: Failure) -> Self {
+        Self::External(Box::new(failure))
+    }
+}
+
 pub(super) fn run(engine: Engine, mut sql: String, plan: LogicalPlan, state: SessionState, schema: SchemaRef) -> Batches {
     sql.truncate(sql.floor_char_boundary(RECORDED_SQL_BYTES));
     let (plan, analyze) = match plan {
@@ -70,7 +76,7 @@ pub(super) fn run(engine: Engine, mut sql: String, plan: LogicalPlan, state: Ses
                     driver.handle(Event::Consumed(id));
                 }
                 Notice::Ended(outcome) => {
-                    let record = outcome.map_err(|failure| DataFusionError::External(Box::new(failure)))?;
+                    let record = outcome?;
                     if analyze {
                         yield conform(&explain::analyzed(&record)?, &schema)?;
                     }
@@ -96,7 +102,13 @@ impl Run {
             finished.push((stage, output, rows));
         }
         let (mut planner, stages) = off_the_event_loop(move || {
-            finished.into_iter().try_for_each(|(stage, output, rows)| planner.finish(stage, Some(output), &rows))?;
+            for (stage, output, rows) in finished {
+                match output {
+                    Ok(output) => planner.finish(stage, Some(output), &rows)?,
+                    Err(_) if planner.take_back(stage)? => {}
+                    Err(error) => return Err(Failure::Task(error).into()),
+                }
+            }
             let stages = planner.next_stages(cluster)?;
             Ok((planner, stages))
         })
@@ -157,6 +169,6 @@ async fn snapshot(leaf: &LogicalPlan, state: &SessionState) -> Result<LogicalPla
 
 /// Planning can take long enough to delay heartbeats. A panic in it fails only its query.
 pub(super) async fn off_the_event_loop<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    let panicked = |error| DataFusionError::External(Box::new(Failure::Task(TaskError::Bug(format!("planning failed: {error}")))));
+    let panicked = |error| Failure::Task(TaskError::Bug(format!("planning failed: {error}")));
     tokio::task::spawn_blocking(work).await.map_err(panicked)?
 }

@@ -19,7 +19,7 @@ use arrow::compute::concat_batches;
 use arrow::datatypes::{Schema, SchemaRef};
 use bytes::Bytes;
 use collet_proto::wire;
-use datafusion::common::{JoinType, NullEquality, Result, internal_err};
+use datafusion::common::{JoinType, NullEquality, Result, exec_err, internal_err};
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::common::collect as collect_batches;
@@ -64,6 +64,8 @@ pub enum Sharing {
     /// One table serves all of an executor's tasks. No task sees every probe row, so if the join emits build rows,
     /// each task records those it matched, and finishing tasks emit them when all the records are in.
     Broadcast = 1,
+    /// Like `Private`, and the task counts its pairs so that it can be split if there are too many.
+    Partitioned = 2,
 }
 
 /// Whether a join emits build rows on their own, which it can do only when it has seen every probe row.
@@ -81,6 +83,7 @@ impl Join {
     ) -> Result<Batches> {
         let prober = self.prober(&build.schema(), &probe.schema(), schema, &context)?;
         let (join, build, probe) = (self.clone(), Arc::clone(build), Arc::clone(probe));
+        let meter = (self.sharing() == Sharing::Partitioned).then(|| Task::of(&context)).transpose()?;
         let batches = async_stream::try_stream! {
             let table = join.table(&build, &context).await?;
             let table = &table.value;
@@ -95,6 +98,13 @@ impl Join {
                     let mut batches = probe.execute(0, Arc::clone(&context))?;
                     while let Some(batch) = batches.try_next().await? {
                         let mut batch = prober.start(table, batch)?;
+                        if let Some(task) = &meter {
+                            task.count_pairs(prober.pairs_to_visit(table, &batch));
+                            // The rest are only counted, which tells the scheduler how many tasks to make of this one.
+                            if task.is_oversized() {
+                                continue;
+                            }
+                        }
                         while let Some(output) = prober.step(table, &mut batch, &mut matched)? {
                             yield output;
                             // A condition that nothing meets could otherwise hold the thread for hours.
@@ -103,6 +113,9 @@ impl Join {
                         if prober.emits.probe != Lone::Nothing {
                             yield prober.lone_probe_rows(batch)?;
                         }
+                    }
+                    if meter.as_ref().is_some_and(|task| task.is_oversized()) {
+                        exec_err!("the task has too many pairs")?;
                     }
                     join.settle(matched.finish(), &context)?
                 }
@@ -142,7 +155,7 @@ impl Join {
             memory.try_grow(table.index_bytes())?;
             Ok(Held { value: table, memory })
         };
-        if self.sharing() == Sharing::Private {
+        if self.sharing() != Sharing::Broadcast {
             let rows = collect(build.execute(0, Arc::clone(context))?, &build.schema(), memory).await?;
             return index(rows).map(Arc::new);
         }
@@ -158,7 +171,7 @@ impl Join {
 
     /// After the last probe row: the build rows that matched, and the range of them that this task emits.
     fn settle(&self, matched: BooleanBuffer, context: &TaskContext) -> Result<(BooleanBuffer, Range<usize>)> {
-        if self.sharing() == Sharing::Private || matched.is_empty() {
+        if self.sharing() != Sharing::Broadcast || matched.is_empty() {
             let all = 0..matched.len();
             return Ok((matched, all));
         }
@@ -168,7 +181,7 @@ impl Join {
 
     /// If this task finishes this join: the build rows that any task matched, and the range of them to emit.
     async fn finishing(&self, rows: usize, context: &TaskContext) -> Result<Option<(BooleanBuffer, Range<usize>)>> {
-        if self.sharing() == Sharing::Private {
+        if self.sharing() != Sharing::Broadcast {
             return Ok(None);
         }
         let task = Task::of(context)?;

@@ -96,6 +96,15 @@ impl Prober {
         Ok(Probe { matched: unset_bits(batch.num_rows()), batch, hits })
     }
 
+    fn visits_pairs(&self) -> bool {
+        self.emits.pairs || self.condition.is_some()
+    }
+
+    /// The work that a batch will take, known before any of it is done.
+    pub fn pairs_to_visit(&self, table: &JoinTable, probe: &Probe) -> u64 {
+        if self.visits_pairs() { table.count_pairs(&probe.hits) } else { 0 }
+    }
+
     /// Works through a bounded number of pairs. `None` when there are no more; a batch may be empty.
     pub fn step(
         &self,
@@ -103,7 +112,7 @@ impl Prober {
         probe: &mut Probe,
         build_matched: &mut BooleanBufferBuilder,
     ) -> Result<Option<RecordBatch>> {
-        if !self.emits.pairs && self.condition.is_none() {
+        if !self.visits_pairs() {
             self.mark_groups(table, probe, build_matched);
             return Ok(None);
         }

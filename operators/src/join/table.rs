@@ -80,6 +80,13 @@ impl JoinTable {
         }
     }
 
+    pub(super) fn count_pairs(&self, hits: &Hits) -> u64 {
+        match self.starts {
+            Some(_) => hits.groups.iter().map(|&group| self.members(group).len() as u64).sum(),
+            None => hits.groups.len() as u64,
+        }
+    }
+
     /// The next pairs. Only repeated build keys can make more pairs than probe rows, and `limit` bounds those.
     pub(super) fn pairs(&self, hits: &mut Hits, limit: usize) -> Option<Pairs> {
         if hits.next == hits.groups.len() {

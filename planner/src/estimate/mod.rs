@@ -9,7 +9,7 @@ use datafusion::logical_expr::{Expr, LogicalPlan};
 
 pub(crate) use self::selectivity::selectivity;
 pub(crate) use self::table::of_table;
-use crate::plan::{Aggregate, Join, Library, Node, Phase, Plan, Read, position};
+use crate::plan::{Aggregate, Join, Library, Node, Phase, Plan, Read, Sample, position};
 use crate::stage::Output;
 
 /// What is assumed of a table function, so that it is more likely streamed than held in memory.
@@ -173,6 +173,9 @@ impl Known {
         let mut known = Self::new(&read.fields, &read.base);
         if let Some(filter) = &read.filter {
             known.rows *= selectivity(filter, &mut known);
+        }
+        if let Some(Sample::Rows(rows)) = read.sample {
+            known.rows = rows;
         }
         for filter in &read.key_filters {
             known.keep_keys(&filter.key, filter.values, filter.distinct());

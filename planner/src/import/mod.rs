@@ -1,5 +1,6 @@
 //! Turns DataFusion's optimised logical plan into Collet's.
 
+mod distinct;
 mod library;
 mod repeats;
 
@@ -17,14 +18,15 @@ use datafusion::logical_expr::{self as df, Expr, FetchType, LogicalPlan, Materia
 use itertools::Itertools;
 
 pub use self::library::work_table;
-use crate::estimate::{Estimate, of_table};
+use crate::estimate::{Estimate, Known, of_table};
 use crate::plan::{Aggregate, Join, Node, Phase, Plan, PlanRef, Read, Source, column, names};
 use crate::rules::Rule;
 use crate::settings::Settings;
 
 /// A part of the query that ends in a stage of its own.
 pub(crate) struct Subplan {
-    pub plan: PlanRef,
+    /// What remains to be cut into stages.
+    pub plan: Option<PlanRef>,
     /// Its output, in order. A column may be named twice.
     pub columns: Vec<String>,
     pub purpose: Purpose,
@@ -67,6 +69,7 @@ pub(crate) fn import(plan: &LogicalPlan, settings: &Settings, names: &mut Names)
     let repeated = if settings.allows(Rule::SharedSubplan) { repeats::find(plan)? } else { HashSet::new() };
     let mut importer = Importer {
         names,
+        settings,
         subplans: Vec::new(),
         needs: BTreeSet::new(),
         repeated,
@@ -79,6 +82,7 @@ pub(crate) fn import(plan: &LogicalPlan, settings: &Settings, names: &mut Names)
 
 struct Importer<'a> {
     names: &'a mut Names,
+    settings: &'a Settings,
     subplans: Vec<Subplan>,
     /// Those of the subplan that is being imported.
     needs: BTreeSet<usize>,
@@ -110,13 +114,16 @@ impl Importer<'_> {
         let outer = std::mem::take(&mut self.needs);
         let Imported { plan, columns } = import(self)?;
         let needs = std::mem::replace(&mut self.needs, outer);
-        self.subplans.push(Subplan { plan, columns, purpose, needs });
+        self.subplans.push(Subplan { plan: Some(plan), columns, purpose, needs });
         Ok(self.subplans.len() - 1)
     }
 
-    fn read_subplan(&mut self, subplan: usize, schema: &DFSchema) -> Imported {
+    fn read_subplan(&mut self, subplan: usize, like: &[FieldRef]) -> Imported {
         self.needs.insert(subplan);
-        let read = Read::new(Source::Subplan(subplan), self.fresh_fields(schema).into(), Estimate::default());
+        let Subplan { plan, columns, .. } = &self.subplans[subplan];
+        let known = Known::of(plan.as_deref());
+        let base = Estimate { rows: known.rows, columns: columns.iter().map(|name| known.expr(&column(name))).collect() };
+        let read = Read::new(Source::Subplan(subplan), like.iter().map(|field| self.names.fresh(field)).collect(), base);
         Imported::all_of(Plan::new(Node::Read(read), vec![]))
     }
 
@@ -133,7 +140,7 @@ impl Importer<'_> {
             None => self.subplan(Purpose::Shared, |importer| importer.node(plan))?,
         };
         self.known.insert(plan.clone(), subplan);
-        Ok(self.read_subplan(subplan, plan.schema()))
+        Ok(self.read_subplan(subplan, plan.schema().fields()))
     }
 
     fn node(&mut self, plan: &LogicalPlan) -> Result<Imported> {
@@ -176,7 +183,7 @@ impl Importer<'_> {
             LogicalPlan::MaterializedCte(MaterializedCtePlan::Scan(scan)) => {
                 let subplan = self.ctes.get(&scan.id.as_u64()).copied();
                 let subplan = subplan.ok_or_else(|| internal_datafusion_err!("{} is read out of scope", scan.name))?;
-                Ok(self.read_subplan(subplan, &scan.schema))
+                Ok(self.read_subplan(subplan, scan.schema.fields()))
             }
             _ => self.library(plan),
         }
@@ -266,8 +273,12 @@ impl Importer<'_> {
         let exprs = self.exprs(&aggregate.aggr_expr, schema, &input.columns)?;
         let values = fields[columns.len()..].iter().map(|field| self.names.fresh(field)).zip(exprs).collect_vec();
         columns.extend(values.iter().map(|(field, _)| field.name().clone()));
-        let node = Node::Aggregate(Aggregate { keys, sets, values, phase: Phase::Whole });
-        Ok(Imported { plan: Plan::new(node, vec![plan]), columns })
+        let aggregate = Aggregate { keys, sets, values, phase: Phase::Whole };
+        let plan = match self.should_spread(&aggregate, &plan) {
+            true => self.spread_distinct(aggregate, plan)?,
+            false => Plan::new(Node::Aggregate(aggregate), vec![plan]),
+        };
+        Ok(Imported { plan, columns })
     }
 
     fn exprs<'e>(&mut self, exprs: impl IntoIterator<Item = &'e Expr>, schema: &DFSchema, columns: &[String]) -> Result<Vec<Expr>> {

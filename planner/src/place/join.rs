@@ -7,20 +7,29 @@ use datafusion::common::Result;
 use datafusion::logical_expr::Expr;
 use itertools::Itertools;
 
-use super::spread::Hashed;
-use super::{Pipeline, Placer, Share, Spread};
+use super::{Caution, Hashed, Pipeline, Placer, Share, Spread};
 use crate::plan::{Join, Node, Plan, PlanRef, Strategy};
-use crate::rules::join_strategy;
+use crate::rules::{Rule, join_strategy};
 use crate::settings::JoinStrategy;
 use crate::stage::Exchange;
+
+/// One input of a join: its node in the residual plan, and its pipeline.
+type Side<'a> = (&'a PlanRef, Pipeline);
 
 impl Placer<'_> {
     pub(super) fn join(&mut self, plan: &PlanRef, join: &Join) -> Result<Option<Pipeline>> {
         let side = join_strategy::build_side(&plan.inputs);
         let mut join = if side == 0 { join.clone() } else { join.swapped() };
         let (build, probe) = (&plan.inputs[side], &plan.inputs[1 - side]);
-        let (strategy, reason) = join_strategy::choose(&join, build, probe, self.settings, self.cluster);
-        let forced = self.settings.join_strategy;
+        join.spills = self.caution == Caution::Spilling;
+        let (strategy, reason) = match (join.spills, join.on.is_empty()) {
+            (false, _) => join_strategy::choose(&join, build, probe, self.settings, self.cluster),
+            (true, keyless) => {
+                let strategy = if keyless { Strategy::Local } else { Strategy::Partitioned };
+                (strategy, format!("{}: hash joins ran out of memory", Rule::MemoryFallback))
+            }
+        };
+        join.placed = Some((strategy, reason));
 
         let built = self.place(build)?;
         let outer = self.deferred;
@@ -28,35 +37,53 @@ impl Placer<'_> {
         let probed = self.place(probe)?;
         self.deferred = outer;
         let Some(built) = built else { return Ok(None) };
-
-        // Where the rows are already together, there is nothing to measure or to move.
-        if let Some(probed) = &probed {
-            match (&built.spread, &probed.spread) {
-                (Spread::Single(share), Spread::Single(_)) if forced == JoinStrategy::Auto => {
-                    join.placed = Some((Strategy::Local, "both sides are in one task".into()));
-                    return Ok(Some(self.beside(plan, join, (built.plan, share.clone()), probed.clone())));
-                }
-                (Spread::Hashed(left), Spread::Hashed(right)) if forced != JoinStrategy::Broadcast && aligned(&join, left, right) => {
-                    join.placed = Some((Strategy::Partitioned, format!("both sides are partitioned by its keys; {reason}")));
-                    return Ok(Some(self.zip(plan, join, (built.plan, left.clone()), (Arc::clone(&probed.plan), right.clone()))));
-                }
-                _ => {}
-            }
+        if let Some(together) = probed.as_ref().and_then(|probed| self.already_together(plan, &join, &built, probed)) {
+            return Ok(Some(together));
         }
-        let Some(whole) = self.whole(build, true) else {
+        let Some(whole) = self.whole(build, !join.spills) else {
             // Should the measurement overturn the estimate, a hashed side can still be broadcast, and the reverse
             // costs one more pass over it.
-            return Ok(match strategy {
+            match strategy {
                 Strategy::Partitioned => self.cut(build, built, Exchange::Hash, join.keys(0).cloned().collect()),
                 Strategy::Broadcast | Strategy::Local => self.cut(build, built, Exchange::Broadcast, Vec::new()),
-            });
+            };
+            return Ok(None);
         };
         let Some(probed) = probed else { return Ok(None) };
-        join.placed = Some((strategy, reason));
-        Ok(match strategy {
-            Strategy::Partitioned => self.partition(plan, join, [(build, built), (probe, probed)]),
-            Strategy::Broadcast | Strategy::Local => Some(self.broadcast(plan, join, whole, probed)),
-        })
+        let exchange = match (strategy, &probed.spread) {
+            (Strategy::Partitioned, _) => return Ok(self.partition(plan, join, [(build, built), (probe, probed)])),
+            (Strategy::Broadcast, _) if join_strategy::has_room(&whole.0, &probed.plan, self.cluster) => {
+                return Ok(Some(self.broadcast(plan, join, whole, probed)));
+            }
+            (Strategy::Local, Spread::Single(_)) => return Ok(Some(self.beside(plan, join, whole, probed))),
+            (Strategy::Broadcast, _) => Exchange::Broadcast,
+            (Strategy::Local, _) => Exchange::Gather,
+        };
+        self.cut(probe, probed, exchange, Vec::new());
+        Ok(None)
+    }
+
+    /// Joins the sides where they are, if rows that match are already in one task. Then there is nothing to measure.
+    fn already_together(&mut self, plan: &Plan, join: &Join, build: &Pipeline, probe: &Pipeline) -> Option<Pipeline> {
+        let (forced, (chosen, reason)) = (self.settings.join_strategy, join.placed.as_ref()?);
+        let placed = |strategy, reason| Join { placed: Some((strategy, reason)), ..join.clone() };
+        match (&build.spread, &probe.spread) {
+            _ if self.caution != Caution::None => None,
+            (Spread::Single(share), Spread::Single(_)) if forced == JoinStrategy::Auto && *chosen == Strategy::Broadcast => {
+                let join = placed(Strategy::Local, "both sides are in one task".into());
+                Some(self.beside(plan, join, (Arc::clone(&build.plan), share.clone()), probe.clone()))
+            }
+            (Spread::Hashed(left), Spread::Hashed(right))
+                if forced != JoinStrategy::Broadcast
+                    && aligned(join, left, right)
+                    && !self.sizing.is_too_coarse(left.buckets().min(right.buckets()), build.plan.estimate().bytes()) =>
+            {
+                let reason = if *chosen == Strategy::Partitioned { reason } else { "both sides are hashed by its keys already" };
+                let sides = [(build, left), (probe, right)].map(|(side, hashed)| (Arc::clone(&side.plan), hashed.clone()));
+                Some(self.zip(plan, placed(Strategy::Partitioned, reason.into()), sides))
+            }
+            _ => None,
+        }
     }
 
     /// Gives the whole build side to each task of the probe side.
@@ -83,37 +110,49 @@ impl Placer<'_> {
     }
 
     /// Cuts whichever side is not yet hashed in step with the other.
-    fn partition(&mut self, plan: &Plan, join: Join, sides: [(&PlanRef, Pipeline); 2]) -> Option<Pipeline> {
+    fn partition(&mut self, plan: &Plan, join: Join, sides: [Side; 2]) -> Option<Pipeline> {
+        let build_bytes = sides[0].0.estimate().bytes();
         let sides = sides.map(|(residual, pipeline)| (residual, self.by_buckets(residual).unwrap_or(pipeline)));
-        let hashed = [0, 1].map(|side| if let Spread::Hashed(hashed) = &sides[side].1.spread { Some(hashed.clone()) } else { None });
+        let hashed = [0, 1].map(|side| match &sides[side].1.spread {
+            Spread::Hashed(hashed) if !self.sizing.is_too_coarse(hashed.buckets(), build_bytes) => Some(hashed.clone()),
+            _ => None,
+        });
         if let [Some(left), Some(right)] = &hashed
             && aligned(&join, left, right)
         {
             let [build, probe] = sides.map(|(_, pipeline)| pipeline.plan);
-            return Some(self.zip(plan, join, (build, left.clone()), (probe, right.clone())));
+            return Some(self.zip(plan, join, [(build, left.clone()), (probe, right.clone())]));
         }
         // Keep the larger side's partitioning if it will do, or else the other's.
         let keys = [0, 1].map(|side| join.keys(side).cloned().collect_vec());
         let kept = [1, 0].into_iter().find_map(|side| Some((side, hashed[side].as_ref()?.keys_among(&keys[side])?)));
+        let least_buckets = self.sizing.buckets(build_bytes);
         for (side, (residual, pipeline)) in sides.into_iter().enumerate() {
             let keys = match &kept {
                 Some((kept, _)) if *kept == side => continue,
                 Some((_, places)) => places.iter().map(|&place| keys[side][place].clone()).collect(),
                 None => keys[side].clone(),
             };
-            self.cut(residual, pipeline, Exchange::Hash, keys);
+            let cut = self.cut(residual, pipeline, Exchange::Hash, keys);
+            cut.buckets = cut.buckets.max(least_buckets);
         }
         None
     }
 
     /// Gives each task the same buckets of both sides.
-    fn zip(&mut self, plan: &Plan, join: Join, (build, mut left): (PlanRef, Hashed), (probe, right): (PlanRef, Hashed)) -> Pipeline {
-        // A side's keys are NULL in the rows that the other side adds by itself, and no longer say where a row is.
-        let surviving = |side: usize, keys: Vec<Expr>| keys.into_iter().filter({
-            let survives = !join.keeps_unmatched(1 - side);
-            move |_| survives
-        });
-        left.keys = left.keys.into_iter().zip(right.keys).map(|(l, r)| surviving(0, l).chain(surviving(1, r)).collect()).collect();
+    fn zip(&mut self, plan: &Plan, join: Join, sides: [(PlanRef, Hashed); 2]) -> Pipeline {
+        let [(build, mut left), (probe, mut right)] = sides;
+        for (hashed, other, other_as_build) in [(&mut left, 1, join.kind.swap()), (&mut right, 0, join.kind)] {
+            // A side's keys are NULL in the rows that the other side adds by itself, and no longer say where a row is.
+            if join.keeps_unmatched(other) {
+                hashed.keys.iter_mut().for_each(Vec::clear);
+            }
+            // To decide whether a row of the other side has a match, one task must see all the rows that could be one.
+            if emits_build_rows(other_as_build) {
+                hashed.keep_together();
+            }
+        }
+        left.keys.iter_mut().zip(right.keys).for_each(|(left, right)| left.extend(right));
         left.leaves.extend(right.leaves);
         left.common.add_inputs(&right.common);
         Pipeline { plan: plan.placed(self.ids(1), Node::Join(join), vec![build, probe]), spread: Spread::Hashed(left) }

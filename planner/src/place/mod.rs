@@ -4,7 +4,10 @@
 //! measurement. There the pipeline is a [`Cut`]: a stage that could be started. Nothing here is remembered. The
 //! plan is placed afresh when a stage finishes, so that every decision not yet acted on can change.
 
+mod hashed;
 mod join;
+mod sample;
+mod sizing;
 mod spread;
 
 use std::sync::Arc;
@@ -13,16 +16,30 @@ use datafusion::common::Result;
 use datafusion::logical_expr::Expr;
 use itertools::Itertools;
 
-use self::spread::Hashed;
-pub(crate) use self::spread::{Share, Sizing, Spread};
+use self::hashed::{Hashed, Leaf};
+pub(crate) use self::sizing::Sizing;
+pub(crate) use self::spread::{Share, Spread};
 use crate::lower::Lowering;
-use crate::plan::{Aggregate, Library, Needs, Node, Phase, Plan, PlanRef, Read, Source, column};
+use crate::plan::{Aggregate, Library, Needs, Node, Phase, Plan, PlanRef, Read, Sample, Source, column};
+use crate::rules::Rule;
 use crate::rules::join_strategy::memory_limit;
 use crate::settings::Settings;
 use crate::stage::{Cluster, Exchange, Input};
 
 /// A scan's work for each row besides its stored bytes, which compression can make tiny.
 const ROW_BYTES: u64 = 2;
+/// An input this many times cheaper than its whole plan is cheap enough to run just to learn its size.
+pub(crate) const SCOUT_RATIO: u64 = 8;
+
+/// How far planning has backed off, after stages of the query ran out of memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Caution {
+    None,
+    /// Budgets are quartered, and no build side is taken on trust.
+    Smaller,
+    /// Joins spill as well.
+    Spilling,
+}
 
 /// Operators that can run together in each of some tasks.
 #[derive(Clone)]
@@ -37,6 +54,10 @@ pub(crate) struct Cut {
     pub pipeline: Pipeline,
     pub exchange: Exchange,
     pub keys: Vec<Expr>,
+    pub buckets: u32,
+    pub ranges: Option<collet_operators::Ranges>,
+    /// For a sample of a table, how many rows each sampled one stands for.
+    pub scale: f64,
     /// It is under a join whose build side is not measured yet, and could gain from waiting for that.
     pub deferred: bool,
 }
@@ -46,19 +67,25 @@ pub(crate) struct Placer<'a> {
     cluster: Cluster,
     lowering: &'a Lowering,
     sizing: Sizing,
+    caution: Caution,
+    /// A table read that costs more than this is sampled.
+    sample_above: u64,
     next_id: u32,
     deferred: bool,
     cuts: Vec<Cut>,
 }
 
 impl<'a> Placer<'a> {
-    pub fn new(settings: &'a Settings, cluster: Cluster, lowering: &'a Lowering) -> Self {
+    pub fn new(settings: &'a Settings, cluster: Cluster, lowering: &'a Lowering, caution: Caution) -> Self {
         let sizing = Sizing::new(settings, cluster);
-        Self { settings, cluster, lowering, sizing, next_id: 0, deferred: false, cuts: Vec::new() }
+        Self { settings, cluster, lowering, sizing, caution, sample_above: u64::MAX, next_id: 0, deferred: false, cuts: Vec::new() }
     }
 
     /// The stages that could start. If the plan can run whole, that is the one cut, and it ends in `exchange`.
     pub fn cuts(mut self, plan: &PlanRef, exchange: Exchange) -> Result<Vec<Cut>> {
+        if self.settings.allows(Rule::Sample) && plan.nodes().iter().any(|node| matches!(node.node, Node::Join(_))) {
+            self.sample_above = Self::cost(plan, self.lowering)? / SCOUT_RATIO;
+        }
         if let Some(pipeline) = self.place(plan)? {
             self.cut(plan, pipeline, exchange, Vec::new());
         }
@@ -89,18 +116,32 @@ impl<'a> Placer<'a> {
         let first_pass = match (&plan.node, &input.spread) {
             (_, Spread::Single(_)) | (Node::Filter(_) | Node::Compute(_), _) => return Ok(Some(self.extend(plan, input))),
             (Node::Aggregate(aggregate), _) => return Ok(self.aggregate(plan, aggregate, input)),
+            (Node::Sort { keys, fetch: None }, _) if self.sorts_in_ranges(&plan.inputs[0]) => return self.sort_in_ranges(plan, keys, input),
             (sort @ Node::Sort { fetch: Some(_), .. }, _) => Some(sort.clone()),
             (&Node::Limit { skip, fetch: Some(fetch) }, _) => Some(Node::Limit { skip: 0, fetch: Some(skip.saturating_add(fetch)) }),
             _ => None,
         };
-        let below = first_pass.map_or_else(|| Arc::clone(&input.plan), |node| Plan::new(node, vec![Arc::clone(&input.plan)]));
-        Ok(self.cut(&plan.inputs[0], Pipeline { plan: below, spread: input.spread }, Exchange::Gather, Vec::new()))
+        let below = match first_pass {
+            Some(node) => Plan::new(node, vec![input.plan]),
+            None if let Some((whole, share)) = self.whole(&plan.inputs[0], false) => {
+                return Ok(Some(self.extend(plan, Pipeline { plan: whole, spread: Spread::Single(share) })));
+            }
+            None => input.plan,
+        };
+        self.cut(&plan.inputs[0], Pipeline { plan: below, spread: input.spread }, Exchange::Gather, Vec::new());
+        Ok(None)
     }
 
-    /// Returns `None`, for the caller to pass on: whatever is above a cut must wait.
-    fn cut(&mut self, at: &PlanRef, pipeline: Pipeline, exchange: Exchange, keys: Vec<Expr>) -> Option<Pipeline> {
-        self.cuts.push(Cut { at: Arc::clone(at), pipeline, exchange, keys, deferred: self.deferred });
-        None
+    fn sorts_in_ranges(&self, input: &Plan) -> bool {
+        let is_divided = input.finished().is_some_and(|stage| stage.exchange == Exchange::Range);
+        is_divided || self.settings.allows(Rule::RangeSort) && self.sizing.is_large_sort(input.estimate().bytes())
+    }
+
+    /// Whatever is above a cut must wait for it.
+    fn cut(&mut self, at: &PlanRef, pipeline: Pipeline, exchange: Exchange, keys: Vec<Expr>) -> &mut Cut {
+        let buckets = if keys.is_empty() { 1 } else { self.sizing.buckets(pipeline.plan.estimate().bytes()) };
+        let deferred = self.deferred && exchange != Exchange::Sample;
+        self.cuts.push_mut(Cut { at: Arc::clone(at), pipeline, exchange, keys, buckets, ranges: None, scale: 1.0, deferred })
     }
 
     fn ids(&mut self, count: usize) -> u32 {
@@ -119,14 +160,18 @@ impl<'a> Placer<'a> {
         (plan.placed(id, Node::Read(Read { broadcast, ..read.clone() }), vec![]), Share { stages, ..Share::default() })
     }
 
-    fn read(&mut self, plan: &Plan, read: &Read) -> Result<Option<Pipeline>> {
+    fn read(&mut self, plan: &PlanRef, read: &Read) -> Result<Option<Pipeline>> {
         let (placed, common) = self.leaf(plan, read, false);
         let spread = match &read.source {
             Source::Subplan(_) | Source::Running(_) => return Ok(None),
+            _ if matches!(read.sample, Some(Sample::Running(_))) => return Ok(None),
             Source::Table { .. } => {
                 let splits = self.lowering.splits(plan, read)?;
                 let share = |run| Share { splits: vec![(placed.id, Arc::clone(&splits), run)], ..common.clone() };
                 let sizes = splits.iter().map(split_cost).collect_vec();
+                if sizes.iter().sum::<u64>() > self.sample_above && self.sample_table(plan, read, &splits) {
+                    return Ok(None);
+                }
                 match self.sizing.is_little(sizes.iter().sum()) {
                     true => Spread::Single(share(0..splits.len())),
                     false => Spread::Split(self.sizing.stream_runs(&sizes).into_iter().map(share).collect()),
@@ -152,8 +197,11 @@ impl<'a> Placer<'a> {
         let read = plan.as_read()?;
         let Source::Finished { stage, keys } = &read.source else { return None };
         let (plan, common) = (!keys.is_empty()).then(|| self.leaf(plan, read, false))?;
-        let keys = keys.iter().map(|key| vec![key.clone()]).collect();
-        Some(Pipeline { spread: Spread::Hashed(Hashed { keys, leaves: vec![(plan.id, Arc::clone(stage))], common }), plan })
+        // Ranges are read like hashed buckets, in order, but say nothing about where a hash would put a row.
+        let is_hashed = stage.exchange == Exchange::Hash;
+        let keys = keys.iter().map(|key| Vec::from_iter(is_hashed.then(|| key.clone()))).collect();
+        let leaves = vec![Leaf { id: plan.id, stage: Arc::clone(stage), divisible: is_hashed }];
+        Some(Pipeline { spread: Spread::Hashed(Hashed { keys, leaves, common }), plan })
     }
 
     /// A read of all of a finished stage, for every task. With `keep`, each executor fetches it once and keeps it.
@@ -164,16 +212,22 @@ impl<'a> Placer<'a> {
         Some((placed, share))
     }
 
-    fn aggregate(&mut self, plan: &PlanRef, aggregate: &Aggregate, input: Pipeline) -> Option<Pipeline> {
+    fn aggregate(&mut self, plan: &PlanRef, aggregate: &Aggregate, mut input: Pipeline) -> Option<Pipeline> {
         let keys = aggregate.keys.iter().map(|key| column(key.name())).collect_vec();
-        // Grouping sets blank their keys, so only their partial rows can already be in the right task.
-        let keeps_keys = aggregate.sets.is_none() || matches!(aggregate.phase, Phase::Final(_));
-        if keeps_keys && matches!(&input.spread, Spread::Hashed(hashed) if hashed.keys_among(&keys).is_some()) {
+        let is_final = matches!(aggregate.phase, Phase::Final(_));
+        // Grouping sets blank their keys, so only their partial rows can already be in the right task. And sharing
+        // out a hot bucket is worth an exchange.
+        if let Spread::Hashed(hashed) = &mut input.spread
+            && hashed.keys_among(&keys).is_some()
+            && (is_final || aggregate.sets.is_none() && !hashed.would_split(self.sizing))
+        {
+            hashed.keep_together();
             return Some(self.extend(plan, input));
         }
         let partial = Node::Aggregate(Aggregate { phase: Phase::Partial, ..aggregate.clone() });
         let pipeline = Pipeline { plan: Plan::new(partial, vec![input.plan]), spread: input.spread };
-        self.cut(plan, pipeline, if keys.is_empty() { Exchange::Gather } else { Exchange::Hash }, keys)
+        self.cut(plan, pipeline, if keys.is_empty() { Exchange::Gather } else { Exchange::Hash }, keys);
+        None
     }
 
     fn union(&mut self, plan: &Plan) -> Result<Option<Pipeline>> {
@@ -211,12 +265,16 @@ impl<'a> Placer<'a> {
                             spread.add_inputs(&share);
                             inputs.push(whole);
                         }
-                        None => drop(self.cut(input, pipeline, Exchange::Gather, Vec::new())),
+                        None => _ = self.cut(input, pipeline, Exchange::Gather, Vec::new()),
                     }
                     continue;
                 }
                 (Needs::OneRow, _) | (_, Spread::Single(_)) => spread = pipeline.spread,
-                (Needs::SameKeys(keys), Spread::Hashed(hashed)) if hashed.keys_among(keys).is_some() => spread = pipeline.spread,
+                (Needs::SameKeys(keys), Spread::Hashed(hashed)) if hashed.keys_among(keys).is_some() => {
+                    let mut hashed = hashed.clone();
+                    hashed.keep_together();
+                    spread = Spread::Hashed(hashed);
+                }
                 (Needs::SameKeys(keys), _) => {
                     self.cut(input, pipeline, Exchange::Hash, keys.clone());
                     continue;

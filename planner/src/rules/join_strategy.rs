@@ -62,3 +62,12 @@ pub(crate) fn choose(join: &Join, build: &Plan, probe: &Plan, settings: &Setting
     let (strategy, relation) = if bytes <= limit { (Strategy::Broadcast, "within") } else { (Strategy::Partitioned, "over") };
     (strategy, format!("{size}, {relation} the limit of {}", show(limit)))
 }
+
+/// Whether an executor can hold one more broadcast side, besides those that the probe side's pipeline holds already.
+pub(crate) fn has_room(build: &Plan, probe: &Plan, cluster: Cluster) -> bool {
+    let held = |plan: &Plan| -> f64 {
+        let reads = plan.nodes().into_iter().filter(|node| node.as_read().is_some_and(|read| read.broadcast));
+        reads.filter_map(Plan::finished).map(|stage| stage.output.bytes() as f64 + INDEX_BYTES * stage.output.rows as f64).sum()
+    };
+    held(probe) == 0.0 || held(probe) + held(build) <= 2.0 * memory_limit(cluster)
+}

@@ -18,14 +18,14 @@ use crate::plan::{Join, KeyFilter, Needs, Node, Plan, PlanRef, Read, Source, col
 const TABLE_SHARE: f64 = 0.8;
 const STAGE_SHARE: f64 = 0.5;
 
-/// `source_bytes` is the most that an executor may fetch to make one filter.
+/// `source_bytes` is the most that an executor may hold to make one filter.
 pub(crate) fn push(plan: &PlanRef, source_bytes: f64) -> Result<PlanRef> {
     descend(plan, Vec::new(), source_bytes)
 }
 
 fn descend(plan: &PlanRef, filters: Vec<KeyFilter>, source_bytes: f64) -> Result<PlanRef> {
     if let Node::Read(read) = &plan.node {
-        return Ok(attach(read, filters).map_or_else(|| Arc::clone(plan), |read| plan.with(Node::Read(read), vec![])));
+        return Ok(attach(read, filters, source_bytes).map_or_else(|| Arc::clone(plan), |read| plan.with(Node::Read(read), vec![])));
     }
     let mut index = 0;
     plan.map_inputs(|input| {
@@ -37,8 +37,7 @@ fn descend(plan: &PlanRef, filters: Vec<KeyFilter>, source_bytes: f64) -> Result
             && !join.keeps_unmatched(index)
         {
             for (key, other) in key_pairs(join, index) {
-                let found = sources(&plan.inputs[1 - index], &other, &key);
-                below.extend(found.into_iter().filter(|filter| filter.source.output.bytes() as f64 <= source_bytes));
+                below.extend(sources(&plan.inputs[1 - index], &other, &key));
             }
         }
         index += 1;
@@ -113,12 +112,17 @@ fn sources(plan: &Plan, key: &Expr, target: &Expr) -> Vec<KeyFilter> {
 }
 
 /// The read with those of the filters that promise to repay their cost, if any does.
-fn attach(read: &Read, filters: Vec<KeyFilter>) -> Option<Read> {
-    if filters.is_empty() {
+fn attach(read: &Read, filters: Vec<KeyFilter>, source_bytes: f64) -> Option<Read> {
+    let fits = |filter: &KeyFilter| filter.source.output.rows as f64 * filter.values.bytes <= source_bytes;
+    // The limit falls when a stage has run out of memory.
+    let mut changed = !read.key_filters.iter().all(fits);
+    if filters.is_empty() && !changed {
         return None;
     }
-    let (mut read, mut known, before) = (read.clone(), Known::of_read(read), read.key_filters.len());
-    for filter in filters.into_iter().sorted_by_key(|filter| filter.source.output.rows) {
+    let mut read = read.clone();
+    read.key_filters.retain(fits);
+    let mut known = Known::of_read(&read);
+    for filter in filters.into_iter().filter(fits).sorted_by_key(|filter| filter.source.output.rows) {
         let has_it = read.key_filters.iter().any(|old| old.source.id == filter.source.id && old.key == filter.key);
         let key = known.expr(&filter.key);
         let share = key.share_in(filter.values, filter.distinct());
@@ -131,10 +135,11 @@ fn attach(read: &Read, filters: Vec<KeyFilter>) -> Option<Read> {
         if promising && !has_it && 2.0 * filter.source.output.rows as f64 <= read.base.rows {
             known.keep_keys(&filter.key, filter.values, filter.distinct());
             read.key_filters.push(filter);
+            changed = true;
         }
     }
     if let Source::Table { splits, .. } = &mut read.source {
         *splits = Arc::default();
     }
-    (read.key_filters.len() > before).then_some(read)
+    changed.then_some(read)
 }

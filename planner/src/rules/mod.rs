@@ -1,5 +1,6 @@
 //! The planner's rules. Each is a pure function, has a name, and is switched off by `collet.disabled_rules`.
 
+pub(crate) mod empty_stage;
 pub(crate) mod join_order;
 pub(crate) mod join_strategy;
 pub(crate) mod key_filters;
@@ -15,6 +16,20 @@ pub enum Rule {
     JoinStrategy,
     /// Drops rows whose key is not in a finished stage that they must join with.
     KeyFilter,
+    /// Tries a large table's filter on a few row groups before ordering joins.
+    Sample,
+    /// Drops the work that an empty stage makes pointless.
+    EmptyStage,
+    /// Shares a bucket that is far larger than the rest among several tasks.
+    SplitSkew,
+    /// Splits a running task whose join turns out to make far more pairs than the rest.
+    SplitExplosion,
+    /// Sorts a large input in ranges, a task to each.
+    RangeSort,
+    /// Plans a stage again, to use less memory, when it has run out.
+    MemoryFallback,
+    /// Computes distinct aggregates in two steps, so that one large group is not one task's work.
+    SpreadDistinct,
     /// Runs a repeated subplan once.
     SharedSubplan,
     /// Ends a stage as soon as it has given the rows that a `LIMIT` wants.
@@ -24,6 +39,6 @@ pub enum Rule {
 impl Rule {
     /// Whether `collet.adaptive = false` switches the rule off.
     pub(crate) fn needs_measurements(self) -> bool {
-        !matches!(self, Self::JoinOrder | Self::SharedSubplan | Self::EarlyLimit)
+        !matches!(self, Self::JoinOrder | Self::SharedSubplan | Self::EarlyLimit | Self::MemoryFallback | Self::SpreadDistinct)
     }
 }

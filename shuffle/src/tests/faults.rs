@@ -44,7 +44,7 @@ async fn a_damaged_spill_file_is_an_error() {
 async fn a_node_refuses_a_piece_that_changed_on_the_way() {
     let node = Node::start(UNLIMITED).await;
     let id = attempt(1, 0, 0);
-    let sent = piece::split(0, 0, "abc".into()).remove(0);
+    let sent = piece::split(0, 0, 1, "abc".into()).remove(0);
     let pieces = vec![Piece { data: "abd".into(), ..sent }];
     let request = WriteRequest { attempt: Some(id.into()), buckets: 1, pieces, finish: true };
     let mut client = ShuffleClient::new(link::endpoint(&node.remote).unwrap().connect_lazy());

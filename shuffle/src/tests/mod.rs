@@ -96,7 +96,7 @@ fn attempt(query: u64, stage: u32, index: u32) -> AttemptId {
 fn input(producers: &[(&str, AttemptId)], buckets: Range<u32>, rows: u64) -> ShuffleInput {
     let producer = |&(node, attempt): &(&str, AttemptId)| Producer { node: node.into(), attempt: Some(attempt.into()) };
     let producers = producers.iter().map(producer).collect();
-    ShuffleInput { stage: 0, producers, first_bucket: buckets.start, end_bucket: buckets.end, rows }
+    ShuffleInput { stage: 0, producers, first_bucket: buckets.start, end_bucket: buckets.end, rows, blocks: None }
 }
 
 fn numbers(rows: i64) -> RecordBatch {

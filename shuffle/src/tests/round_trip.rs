@@ -177,3 +177,28 @@ async fn stalled_readers_hold_up_no_other_and_pin_nothing() {
         assert!(error.to_string().ends_with("the output of s0.t0#0 is missing"), "{error}");
     }
 }
+
+#[tokio::test]
+async fn stripes_share_out_the_blocks_and_each_checks_the_whole_count() {
+    // The third block takes several pieces.
+    let sizes = [3, 5, MANY, 7, 11];
+    for memory_bytes in [0, UNLIMITED] {
+        let node = Node::start(memory_bytes).await;
+        for (task, address) in (0..).zip(node.addresses()) {
+            let mut writer = node.client.writer(address, attempt(1, 0, task), 1);
+            for rows in sizes {
+                writer.write(0, numbers(rows)).await.unwrap();
+            }
+            writer.finish().await.unwrap();
+            let read = async |index, rows: i64| {
+                let whole = input(&[(address, attempt(1, 0, task))], 0..1, rows as u64);
+                let stripe = ShuffleInput { blocks: Some(collet_proto::wire::Stripe { index, count: 2 }), ..whole };
+                let blocks = node.client.read(stripe, numbers(0).schema());
+                blocks.map_ok(|batch| batch.num_rows() as i64).try_collect::<Vec<_>>().await
+            };
+            assert_eq!(read(0, sizes.iter().sum()).await.unwrap(), [3, MANY, 11]);
+            assert_eq!(read(1, sizes.iter().sum()).await.unwrap(), [5, 7]);
+            assert!(matches!(read(1, 12).await, Err(ShuffleError::RowCount { .. })));
+        }
+    }
+}

@@ -9,6 +9,7 @@
 //! - A report or a plan may arrive late or twice. Neither changes a query's result.
 //! - However a query ends, every worker is told to release it.
 
+mod explosion;
 mod nodes;
 mod query;
 mod stage;
@@ -21,7 +22,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use collet_planner::{Cluster, Exchange, Stage};
 use collet_proto::wire::{self, Role, to_worker::Message};
-use collet_proto::{AttemptId, NodeId, QueryId, Scope, StageId, TaskError};
+use collet_proto::{AttemptId, NodeId, QueryId, Scope, StageId, TaskError, TaskId};
 
 pub use self::nodes::Node;
 use self::nodes::Nodes;
@@ -93,7 +94,7 @@ impl Scheduler {
     pub fn step(&mut self, now: Instant, event: Event) -> Vec<Action> {
         match event {
             Event::Joined(id, hello) => {
-                let node = Node { hello, usage: wire::Usage::default(), running: [].into(), last_heard: now };
+                let node = Node { hello, usage: wire::Usage::default(), running: [].into(), alone: None, last_heard: now };
                 self.nodes.all.insert(id, node);
             }
             Event::Heartbeat(id, usage) => {
@@ -148,27 +149,36 @@ impl Scheduler {
 
     fn start_work(&mut self, now: Instant) {
         let Some(cluster) = self.nodes.cluster() else { return };
+        let slots = cluster.slots as usize;
         for (&id, query) in &mut self.queries {
             query.lacking_workers_since = None;
+            for run in query.stages.values_mut().filter(|run| run.next_task(window(slots)).is_none()) {
+                if run.settle_oversized(slots) {
+                    self.actions.extend(deliveries(id, run));
+                }
+            }
             if query.wants_planning() {
                 (query.epoch, query.planning) = (query.epoch + 1, true);
                 let sealed = std::mem::take(&mut query.sealed);
                 self.actions.push(Action::Notify(id, Notice::Plan { epoch: query.epoch, cluster, sealed }));
             }
         }
-        while self.launch_one(now, cluster.slots as usize).is_some() {}
+        while self.launch_one(now, slots).is_some() {}
     }
 
     /// Starts a task of the query that has the fewest running.
     fn launch_one(&mut self, now: Instant, slots: usize) -> Option<()> {
-        let ready = self.queries.values_mut().filter_map(|query| Some((query.next_task(slots + 1)?, query)));
+        let ready = self.queries.values_mut().filter_map(|query| Some((query.next_task(window(slots))?, query)));
         let ((stage, index), query) = ready.min_by_key(|(_, query)| (query.running_tasks, query.record.started_at))?;
         // A queued task fills its executor's waits for I/O. Near the end it would only keep another executor idle.
-        let executor = self.nodes.executor_with_room(query.pending_tasks() > slots)?;
+        let alone = query.stages[&stage].runs_alone(index);
+        let executor = if alone { self.nodes.idle_executor() } else { self.nodes.executor_with_room(query.pending_tasks() > slots) }?;
         let output = self.nodes.next_output_node()?;
         let attempt = query.stages.get_mut(&stage)?.launch(now, index, executor, output.clone());
         query.running_tasks += 1;
-        self.nodes.all.get_mut(&executor)?.running.insert(attempt);
+        let node = self.nodes.all.get_mut(&executor)?;
+        node.running.insert(attempt);
+        node.alone = alone.then_some(attempt);
         self.actions.push(Action::Send(executor, Message::Run(query.message(attempt, output.1))));
         Some(())
     }
@@ -180,7 +190,7 @@ impl Scheduler {
         for stage in unneeded {
             query.stages.entry(*stage).and_modify(|run| run.released = true);
         }
-        let stuck = query.sealed.is_empty() && query.stages.values().all(|run| !run.record.span.is_running() && run.stage.exchange != Exchange::Result);
+        let stuck = query.sealed.is_empty() && query.result().is_none() && query.stages.values().all(|run| !run.record.span.is_running());
         unneeded.iter().for_each(|&stage| self.release(Role::Shuffle, Scope::Stage(id, stage)));
         if stuck {
             self.end(now, id, State::Failed, Some(Failure::Task(TaskError::Bug("the planner found no next stage".into()))));
@@ -196,17 +206,22 @@ impl Scheduler {
             self.queries.entry(attempt.task.query).and_modify(|query| query.running_tasks -= 1);
         }
         match (self.stage_of(attempt).and_then(|stage| stage.state_of(attempt)), outcome) {
+            (Some(State::Running), Ok(wire::Output { oversized: true, work, .. })) => {
+                self.stage_of(attempt).into_iter().for_each(|run| run.set_aside(now, attempt, work.unwrap_or_default()));
+                self.release(Role::Shuffle, Scope::Attempt(attempt));
+            }
             (Some(State::Running), Ok(output)) => self.commit(now, attempt, output),
             // No wildcard arm: whoever adds an error must decide what it means.
             (Some(State::Running), Err(error)) => match error {
                 TaskError::Shuffle(_) | TaskError::Cancelled => self.retry(now, attempt, Failure::Task(error)),
-                TaskError::Query(_) | TaskError::OutOfMemory(_) | TaskError::Bug(_) => {
+                TaskError::OutOfMemory(_) => self.relieve(now, attempt, error),
+                TaskError::Query(_) | TaskError::Bug(_) => {
                     self.end(now, attempt.task.query, State::Failed, Some(Failure::Task(error)));
                 }
             },
             // A repeated report from the winner, whose output is in use.
             (Some(State::Finished), _) => {}
-            (Some(State::Failed | State::Cancelled) | None, _) => self.release(Role::Shuffle, Scope::Attempt(attempt)),
+            (Some(State::Failed | State::Cancelled | State::Split) | None, _) => self.release(Role::Shuffle, Scope::Attempt(attempt)),
         }
     }
 
@@ -215,19 +230,38 @@ impl Scheduler {
         let Some(query) = self.queries.get_mut(&id) else { return };
         let Some(run) = query.stages.get_mut(&stage) else { return };
         run.commit(now, attempt, output);
-        if run.stage.exchange == Exchange::Result {
-            self.actions.extend(run.take_pieces().into_iter().map(|piece| Action::Notify(id, Notice::Rows(piece))));
-        }
+        self.actions.extend(deliveries(id, run));
         if !run.is_complete() {
             return;
         }
         let surplus = run.end(now, State::Finished);
         if run.stage.exchange != Exchange::Result {
-            let pieces = if run.stage.exchange == Exchange::Scalar { run.take_pieces() } else { Vec::new() };
-            query.sealed.push(Sealed { stage, output: run.output(), pieces });
+            let pieces = if run.stage.exchange.is_for_planner() { run.take_pieces() } else { Vec::new() };
+            query.sealed.push(Sealed { stage, output: Ok(run.output()), pieces });
         }
         self.cancel(surplus);
         self.release(Role::Executor, Scope::Stage(id, stage));
+    }
+
+    /// An attempt ran out of memory. Its task is tried alone, and if that fails too, its stage goes back to the planner.
+    fn relieve(&mut self, now: Instant, attempt: AttemptId, error: TaskError) {
+        let TaskId { query: id, stage, index } = attempt.task;
+        let Some(run) = self.stage_of(attempt) else { return };
+        if !run.runs_alone(index) {
+            run.run_alone(index);
+            return self.retry(now, attempt, Failure::Task(error));
+        }
+        // Another plan may give rows in another order, so it cannot go on where this one left off.
+        if run.has_delivered() {
+            return self.end(now, id, State::Failed, Some(Failure::Task(error)));
+        }
+        run.abandon(now, attempt);
+        run.released = true;
+        let running = run.end(now, State::Failed);
+        self.queries.entry(id).and_modify(|query| query.sealed.push(Sealed { stage, output: Err(error), pieces: Vec::new() }));
+        self.cancel(running);
+        self.release(Role::Executor, Scope::Stage(id, stage));
+        self.release(Role::Shuffle, Scope::Stage(id, stage));
     }
 
     /// `failure` ends the query if the task has no attempts left.
@@ -241,8 +275,7 @@ impl Scheduler {
     }
 
     fn consume(&mut self, now: Instant, id: QueryId) {
-        let Some(query) = self.queries.get_mut(&id) else { return };
-        let Some(run) = query.stages.values_mut().find(|run| run.stage.exchange == Exchange::Result) else { return };
+        let Some(run) = self.queries.get_mut(&id).and_then(Query::result) else { return };
         let stored = run.consume();
         if run.is_consumed() {
             self.end(now, id, State::Finished, None);
@@ -290,4 +323,14 @@ impl Scheduler {
     fn release(&mut self, role: Role, scope: Scope) {
         self.actions.extend(self.nodes.with_role(role).map(|(id, _)| Action::Send(id, Message::Release(scope.into()))));
     }
+}
+
+/// How many tasks' output may wait for a slow client: enough to keep every slot busy for a quick one.
+fn window(slots: usize) -> usize {
+    slots + 1
+}
+
+fn deliveries(query: QueryId, run: &mut StageRun) -> impl Iterator<Item = Action> + use<> {
+    let pieces = if run.stage.exchange == Exchange::Result { run.take_pieces() } else { Vec::new() };
+    pieces.into_iter().map(move |piece| Action::Notify(query, Notice::Rows(piece)))
 }

@@ -17,6 +17,8 @@ pub struct Node {
     pub usage: wire::Usage,
     /// Cancelled attempts too, since they hold their slots until they report.
     pub running: BTreeSet<AttemptId>,
+    /// An attempt that must have the executor to itself while it runs.
+    pub alone: Option<AttemptId>,
     pub last_heard: Instant,
 }
 
@@ -49,8 +51,13 @@ impl Nodes {
     /// The least busy executor that has a free slot, or with `ahead`, one that can queue a task behind its slots.
     pub fn executor_with_room(&self, ahead: bool) -> Option<NodeId> {
         let excess = |node: &Node| node.running.len() as i64 - i64::from(node.hello.slots);
-        let (id, node) = self.with_role(Role::Executor).min_by_key(|(_, node)| excess(node))?;
+        let open = self.with_role(Role::Executor).filter(|(_, node)| node.alone.is_none_or(|alone| !node.running.contains(&alone)));
+        let (id, node) = open.min_by_key(|(_, node)| excess(node))?;
         (excess(node) < i64::from(ahead)).then_some(id)
+    }
+
+    pub fn idle_executor(&self) -> Option<NodeId> {
+        self.with_role(Role::Executor).find(|(_, node)| node.running.is_empty()).map(|(id, _)| id)
     }
 
     /// The shuffle nodes take turns.

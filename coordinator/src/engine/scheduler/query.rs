@@ -3,18 +3,20 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use collet_planner::{Input, Output};
+use collet_planner::{Exchange, Input, Output};
 use collet_proto::wire::{self, input::Source};
-use collet_proto::{AttemptId, StageId};
+use collet_proto::{AttemptId, StageId, TaskError};
 
 use super::stage::{Piece, StageRun};
 use crate::engine::records::QueryRecord;
 
-/// A stage's measurements and, for a scalar subquery, its rows.
+/// How a stage ended.
 #[derive(Debug)]
 pub struct Sealed {
     pub stage: StageId,
-    pub output: Output,
+    /// Its measurements, or how it ran out of memory.
+    pub output: Result<Output, TaskError>,
+    /// Its rows, if they are for the planner.
     pub pieces: Vec<Piece>,
 }
 
@@ -46,6 +48,11 @@ impl Query {
         self.stages.iter().find_map(|(&id, stage)| Some((id, stage.next_task(window)?)))
     }
 
+    /// The stage whose rows go to the client. An earlier one may have run out of memory.
+    pub fn result(&mut self) -> Option<&mut StageRun> {
+        self.stages.values_mut().rfind(|run| run.stage.exchange == Exchange::Result && !run.released)
+    }
+
     pub fn pending_tasks(&self) -> usize {
         self.stages.values().map(StageRun::pending).sum()
     }
@@ -57,10 +64,13 @@ impl Query {
         let input = |(leaf, input): &(u32, Input)| {
             let source = match input {
                 Input::Splits(splits) => Source::Splits(splits.clone()),
-                Input::Buckets(stage, buckets) => Source::Shuffle(self.stages[stage].read_buckets(buckets.clone())),
+                Input::Buckets(stage, buckets, blocks) => {
+                    Source::Shuffle(wire::ShuffleInput { blocks: *blocks, ..self.stages[stage].read_buckets(buckets.clone()) })
+                }
                 Input::Producers(stage, tasks) => Source::Shuffle(self.stages[stage].read_producers(tasks.clone())),
             };
-            wire::Input { leaf: *leaf, source: Some(source) }
+            let rows = task.rows.filter(|(striped, _)| striped == leaf).map(|(_, stripe)| stripe);
+            wire::Input { leaf: *leaf, source: Some(source), rows }
         };
         let finish = task.finish.map(|finish| wire::Finish {
             join: finish.join,
@@ -75,6 +85,7 @@ impl Query {
             branches: task.branches.clone(),
             finish,
             output_node,
+            most_pairs: run.most_pairs(attempt.task.index),
         }
     }
 

@@ -5,10 +5,11 @@ use std::ops::Range;
 use std::time::Instant;
 
 use bytes::Bytes;
-use collet_planner::{Exchange, Output, Stage};
+use collet_planner::{Exchange, Output, Stage, Task};
 use collet_proto::wire::{self, shuffle_input::Producer};
 use collet_proto::{AttemptId, NodeId, QueryId, TaskId};
 
+use super::explosion::PairCounts;
 use crate::engine::records::{AttemptRecord, Counts, Span, StageRecord, State};
 
 /// One task's output, as the coordinator gets at it.
@@ -28,6 +29,10 @@ pub struct StageRun {
     bucket_rows: Vec<u64>,
     bucket_bytes: Vec<u64>,
     ranges: Vec<wire::ColumnRange>,
+    hot_keys: Vec<wire::HotKey>,
+    pairs: PairCounts,
+    /// Tasks that passed their limit of pairs, and wait until the others have shown what is usual.
+    oversized: Vec<usize>,
     /// How many tasks from the first on have all committed, and their rows.
     leading: usize,
     leading_rows: u64,
@@ -41,6 +46,8 @@ pub struct StageRun {
 #[derive(Default)]
 struct TaskRun {
     attempts: u32,
+    /// It ran out of memory in company, and must now have its executor to itself.
+    alone: bool,
     /// The one attempt that is running, or that was committed.
     current: Option<Attempt>,
 }
@@ -64,6 +71,9 @@ impl StageRun {
             bucket_rows: Vec::new(),
             bucket_bytes: Vec::new(),
             ranges: Vec::new(),
+            hot_keys: Vec::new(),
+            pairs: PairCounts::default(),
+            oversized: Vec::new(),
             leading: 0,
             leading_rows: 0,
             delivered: 0,
@@ -113,6 +123,72 @@ impl StageRun {
         add_each(&mut self.bucket_rows, &output.rows, |total, rows| *total += rows);
         add_each(&mut self.bucket_bytes, &output.bytes, |total, bytes| *total += bytes);
         add_each(&mut self.ranges, &output.ranges, wire::ColumnRange::include);
+        output.hot_keys.into_iter().for_each(|key| key.add_to(&mut self.hot_keys));
+        if self.stage.tasks[id.task.index as usize].divisible_leaf.is_some() {
+            self.pairs.add(output.work.unwrap_or_default().pairs);
+        }
+        self.advance();
+    }
+
+    /// The most pairs that a new attempt may make, or 0 for any number.
+    pub fn most_pairs(&self, index: u32) -> u64 {
+        self.stage.tasks[index as usize].divisible_leaf.map_or(0, |_| self.pairs.limit(self.stage.ordinary_pairs))
+    }
+
+    /// Sets aside a running attempt that found too many pairs.
+    pub fn set_aside(&mut self, now: Instant, id: AttemptId, work: wire::Work) {
+        let Some(attempt) = &self.tasks[id.task.index as usize].current else { return };
+        let record = &mut self.record.attempts[attempt.record];
+        record.span.end(now, State::Cancelled);
+        record.counts.work = wire::Work { input_rows: 0, ..work };
+        self.pairs.add(work.pairs);
+        self.oversized.push(id.task.index as usize);
+    }
+
+    /// Splits the tasks that were set aside, or runs them again with no limit. Returns whether there were any.
+    ///
+    /// A task that is split counts as committed with no output.
+    pub fn settle_oversized(&mut self, slots: usize) -> bool {
+        let oversized = std::mem::take(&mut self.oversized);
+        for &index in &oversized {
+            let leaf = self.stage.tasks[index].divisible_leaf.take();
+            let Some((leaf, attempt)) = leaf.zip(self.tasks[index].current.as_ref()) else { continue };
+            let record = &mut self.record.attempts[attempt.record];
+            let (pairs, ordinary) = (record.counts.work.pairs, self.stage.ordinary_pairs);
+            let count = self.pairs.parts(pairs, ordinary, slots);
+            if count == 1 {
+                self.pending.insert(index as u32);
+                continue;
+            }
+            record.span.state = State::Split;
+            let usual = self.pairs.usual(ordinary);
+            self.record.description += &format!("\n* split_explosion: task {index} joins {pairs} pairs where {usual} are usual, so {count} tasks share it");
+            for part in 0..count {
+                let rows = Some((leaf, wire::Stripe { index: part, count }));
+                self.stage.tasks.push(Task { rows, ..self.stage.tasks[index].clone() });
+                self.pending.insert(self.tasks.len() as u32);
+                self.tasks.push(TaskRun::default());
+            }
+        }
+        self.record.tasks = self.tasks.len();
+        self.advance();
+        !oversized.is_empty()
+    }
+
+    pub fn runs_alone(&self, index: u32) -> bool {
+        self.tasks[index as usize].alone
+    }
+
+    pub fn run_alone(&mut self, index: u32) {
+        self.tasks[index as usize].alone = true;
+    }
+
+    /// Whether any of its rows are on their way to the client.
+    pub fn has_delivered(&self) -> bool {
+        self.delivered > 0
+    }
+
+    fn advance(&mut self) {
         while let Some((_, record)) = self.committed(self.leading) {
             self.leading_rows += record.counts.rows;
             self.leading += 1;
@@ -142,6 +218,7 @@ impl StageRun {
     pub fn end(&mut self, now: Instant, state: State) -> Vec<(NodeId, AttemptId)> {
         self.record.span.end(now, state);
         self.pending.clear();
+        self.oversized.clear();
         let running = self.record.attempts.iter_mut().filter(|attempt| attempt.span.is_running());
         let cancel = |attempt: &mut AttemptRecord| {
             attempt.span.end(now, State::Cancelled);
@@ -156,6 +233,7 @@ impl StageRun {
             bucket_bytes: self.bucket_bytes.iter().take(self.stage.buckets as usize).copied().collect(),
             producer_bytes: (0..self.tasks.len()).map(|task| self.committed(task).map_or(0, |(_, r)| r.counts.bytes)).collect(),
             ranges: self.ranges.clone(),
+            hot_keys: self.hot_keys.clone(),
         }
     }
 
@@ -172,7 +250,7 @@ impl StageRun {
     fn read(&self, tasks: Range<usize>, buckets: Range<u32>, rows: u64) -> wire::ShuffleInput {
         let stored = tasks.filter_map(|task| self.committed(task)).filter(|(attempt, _)| attempt.is_stored && rows > 0);
         let producers = stored.map(|(attempt, record)| Producer { node: attempt.output_address.clone(), attempt: Some(record.id.into()) });
-        wire::ShuffleInput { stage: self.stage.id.0, producers: producers.collect(), first_bucket: buckets.start, end_bucket: buckets.end, rows }
+        wire::ShuffleInput { stage: self.stage.id.0, producers: producers.collect(), first_bucket: buckets.start, end_bucket: buckets.end, rows, blocks: None }
     }
 
     /// The output, in task order, that has become ready for the coordinator since the last call.
@@ -207,7 +285,7 @@ impl StageRun {
 
     fn committed(&self, task: usize) -> Option<(&Attempt, &AttemptRecord)> {
         let attempt = self.tasks.get(task)?.current.as_ref()?;
-        Some((attempt, &self.record.attempts[attempt.record])).filter(|(_, record)| record.span.state == State::Finished)
+        Some((attempt, &self.record.attempts[attempt.record])).filter(|(_, record)| matches!(record.span.state, State::Finished | State::Split))
     }
 }
 

@@ -2,7 +2,6 @@
 
 use arrow::datatypes::Schema;
 use collet_planner::{Input, Task};
-use collet_proto::TaskId;
 use expect_test::{Expect, expect};
 use itertools::Itertools;
 
@@ -18,7 +17,7 @@ struct Sim {
 }
 
 fn stage(id: u32, exchange: Exchange, tasks: usize) -> Stage {
-    let inputs = Vec::from_iter((id > 1).then(|| (0, Input::Buckets(StageId(id - 1), 0..1))));
+    let inputs = Vec::from_iter((id > 1).then(|| (0, Input::Buckets(StageId(id - 1), 0..1, None))));
     Stage {
         id: StageId(id),
         exchange,
@@ -27,6 +26,7 @@ fn stage(id: u32, exchange: Exchange, tasks: usize) -> Stage {
         buckets: 1,
         tasks: vec![Task { inputs, ..Task::default() }; tasks],
         enough_rows: None,
+        ordinary_pairs: 100,
         estimated_rows: 0,
         summary: String::new(),
         description: String::new(),
@@ -53,10 +53,13 @@ impl Sim {
     }
 
     /// Reports ten rows from an attempt, given as stage, task and number.
-    fn finish(&mut self, executor: u32, [stage, index, number]: [u32; 3]) {
+    fn finish(&mut self, executor: u32, attempt: [u32; 3]) {
+        self.report(executor, attempt, Ok(wire::Output { rows: vec![10], bytes: vec![80], ..wire::Output::default() }));
+    }
+
+    fn report(&mut self, executor: u32, [stage, index, number]: [u32; 3], outcome: Result<wire::Output, TaskError>) {
         let attempt = AttemptId { task: TaskId { query: QUERY, stage: StageId(stage), index }, number };
-        let output = wire::Output { rows: vec![10], bytes: vec![80], ..wire::Output::default() };
-        self.step(Event::Reported { executor: NodeId(executor), attempt, outcome: Ok(output) });
+        self.step(Event::Reported { executor: NodeId(executor), attempt, outcome });
     }
 
     fn wait(&mut self, seconds: u64) {
@@ -95,7 +98,11 @@ fn show(action: Action) -> Option<String> {
         Action::Send(_, Message::Release(_)) => return None,
         Action::Disconnect(NodeId(node)) => format!("disconnect n{node}"),
         Action::Notify(_, Notice::Plan { epoch, sealed, .. }) => {
-            format!("plan {epoch}{}", sealed.iter().map(|s| format!(", {} has {} rows", s.stage, s.output.rows)).join(""))
+            let stages = sealed.iter().map(|sealed| match &sealed.output {
+                Ok(output) => format!(", {} has {} rows", sealed.stage, output.rows),
+                Err(_) => format!(", {} failed", sealed.stage),
+            });
+            format!("plan {epoch}{}", stages.format(""))
         }
         Action::Notify(_, Notice::Rows(_)) => "deliver".into(),
         Action::Notify(_, Notice::Ended(Ok(record))) => format!("ended: {:?}", record.span.state),
@@ -110,7 +117,13 @@ fn a_repeated_report_neither_counts_twice_nor_drops_the_output() {
     sim.finish(0, [1, 0, 0]);
     sim.finish(1, [1, 1, 0]);
     sim.plan(2, stage(2, Exchange::Result, 1));
-    sim.check(expect![]);
+    sim.check(expect![[r#"
+        plan 1
+        run s1.t0#0 on n0
+        run s1.t1#0 on n1
+        plan 2, stage 1 has 20 rows
+        run s2.t0#0 on n0 reading 20 rows of s1.t0#0 s1.t1#0
+    "#]]);
 }
 
 #[test]
@@ -120,14 +133,38 @@ fn a_lost_executors_task_runs_again_and_its_late_report_is_discarded() {
     sim.finish(0, [1, 0, 0]);
     sim.finish(1, [1, 0, 1]);
     sim.plan(2, stage(2, Exchange::Result, 1));
-    sim.check(expect![]);
+    sim.check(expect![[r#"
+        plan 1
+        run s1.t0#0 on n0
+        disconnect n0
+        release s1.t0#0
+        run s1.t0#1 on n1
+        release s1.t0#0
+        plan 2, stage 1 has 10 rows
+        run s2.t0#0 on n1 reading 10 rows of s1.t0#1
+    "#]]);
 }
 
 #[test]
 fn a_task_that_keeps_losing_its_executor_fails_the_query() {
     let mut sim = Sim::new(5, stage(1, Exchange::Gather, 1));
     (0..4).for_each(|executor| sim.step(Event::Left(NodeId(executor))));
-    sim.check(expect![]);
+    sim.check(expect![[r#"
+        plan 1
+        run s1.t0#0 on n0
+        disconnect n0
+        release s1.t0#0
+        run s1.t0#1 on n1
+        disconnect n1
+        release s1.t0#1
+        run s1.t0#2 on n2
+        disconnect n2
+        release s1.t0#2
+        run s1.t0#3 on n3
+        disconnect n3
+        release the query
+        failed: a task was lost 4 times, last with the worker at n3; see that worker's log
+    "#]]);
 }
 
 #[test]
@@ -135,7 +172,11 @@ fn a_stale_plan_is_dropped() {
     let mut sim = Sim::new(1, stage(1, Exchange::Gather, 1));
     sim.finish(0, [1, 0, 0]);
     sim.plan(1, stage(2, Exchange::Result, 1));
-    sim.check(expect![]);
+    sim.check(expect![[r#"
+        plan 1
+        run s1.t0#0 on n0
+        plan 2, stage 1 has 10 rows
+    "#]]);
 }
 
 #[test]
@@ -147,7 +188,22 @@ fn results_are_delivered_in_order_and_only_a_window_ahead() {
     sim.step(Event::Consumed(QUERY));
     sim.finish(0, [1, 3, 0]);
     (0..3).for_each(|_| sim.step(Event::Consumed(QUERY)));
-    sim.check(expect![]);
+    sim.check(expect![[r#"
+        plan 1
+        run s1.t0#0 on n0
+        run s1.t1#0 on n1
+        run s1.t2#0 on n1
+        deliver
+        deliver
+        deliver
+        release s1.t0#0
+        run s1.t3#0 on n0
+        deliver
+        release s1.t1#0
+        release s1.t2#0
+        release the query
+        ended: Finished
+    "#]]);
 }
 
 #[test]
@@ -157,7 +213,12 @@ fn a_later_phase_waits_for_the_earlier_one() {
     let mut sim = Sim::new(2, first);
     sim.log.push("the second executor is idle".into());
     sim.finish(0, [1, 0, 0]);
-    sim.check(expect![]);
+    sim.check(expect![[r#"
+        plan 1
+        run s1.t0#0 on n0
+        the second executor is idle
+        run s1.t1#0 on n0
+    "#]]);
 }
 
 #[test]
@@ -166,7 +227,15 @@ fn a_limit_ends_its_stage_once_the_leading_tasks_have_enough() {
     sim.finish(1, [1, 1, 0]);
     sim.finish(0, [1, 0, 0]);
     sim.finish(1, [1, 2, 0]);
-    sim.check(expect![]);
+    sim.check(expect![[r#"
+        plan 1
+        run s1.t0#0 on n0
+        run s1.t1#0 on n1
+        run s1.t2#0 on n1
+        cancel s1.t2#0 on n1
+        plan 2, stage 1 has 20 rows
+        release s1.t2#0
+    "#]]);
 }
 
 #[test]
@@ -174,7 +243,14 @@ fn output_written_after_a_cancel_is_released_too() {
     let mut sim = Sim::new(1, stage(1, Exchange::Gather, 1));
     sim.step(Event::Cancelled(QUERY));
     sim.finish(0, [1, 0, 0]);
-    sim.check(expect![]);
+    sim.check(expect![[r#"
+        plan 1
+        run s1.t0#0 on n0
+        cancel s1.t0#0 on n0
+        release the query
+        ended: Cancelled
+        release s1.t0#0
+    "#]]);
 }
 
 #[test]
@@ -186,7 +262,15 @@ fn a_silent_executor_is_dropped_and_the_query_waits_a_bounded_time() {
     sim.wait(4);
     sim.log.push("a second passes".into());
     sim.wait(1);
-    sim.check(expect![]);
+    sim.check(expect![[r#"
+        plan 1
+        run s1.t0#0 on n0
+        disconnect n0
+        release s1.t0#0
+        a second passes
+        release the query
+        failed: no executor has joined the cluster after 5 s; start one with `collet executor --coordinator URL`
+    "#]]);
 }
 
 #[test]
@@ -194,5 +278,36 @@ fn losing_committed_output_fails_the_query() {
     let mut sim = Sim::new(2, stage(1, Exchange::Gather, 2));
     sim.finish(0, [1, 0, 0]);
     sim.step(Event::Left(SHUFFLE));
+    sim.check(expect![[r#"
+        plan 1
+        run s1.t0#0 on n0
+        run s1.t1#0 on n1
+        disconnect n9
+        cancel s1.t1#0 on n1
+        cancel s1.t1#0 on n1
+        failed: the shuffle node at n9 was lost with data that this query needs; run the query again
+    "#]]);
+}
+
+#[test]
+fn a_task_that_runs_out_of_memory_is_tried_alone_and_then_goes_back_to_the_planner() {
+    let mut sim = Sim::new(1, stage(1, Exchange::Gather, 4));
+    sim.report(0, [1, 0, 0], Err(TaskError::OutOfMemory("a table".into())));
+    sim.log.push("the other task is still running".into());
+    sim.finish(0, [1, 1, 0]);
+    sim.report(0, [1, 0, 1], Err(TaskError::OutOfMemory("a table".into())));
+    sim.check(expect![]);
+}
+
+#[test]
+fn a_task_with_too_many_pairs_is_replaced_by_its_parts() {
+    let mut first = stage(1, Exchange::Gather, 2);
+    first.tasks.iter_mut().for_each(|task| task.divisible_leaf = Some(0));
+    let mut sim = Sim::new(2, first);
+    sim.finish(1, [1, 1, 0]);
+    let work = Some(wire::Work { pairs: 150, ..wire::Work::default() });
+    sim.report(0, [1, 0, 0], Ok(wire::Output { oversized: true, work, ..wire::Output::default() }));
+    [(0, 2), (1, 3), (0, 4)].into_iter().for_each(|(executor, task)| sim.finish(executor, [1, task, 0]));
+    sim.plan(2, stage(2, Exchange::Result, 1));
     sim.check(expect![]);
 }
