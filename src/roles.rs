@@ -31,6 +31,9 @@ const SHUFFLE_PERCENT: u64 = 20;
 const EMBEDDED_EXECUTOR_PERCENT: u64 = 55;
 const EMBEDDED_SHUFFLE_PERCENT: u64 = 35;
 
+/// The share of an executor's budget that operators may claim. The rest is for row groups and blocks in flight.
+const OPERATORS_PERCENT: u64 = 70;
+
 /// Keeps a worker from spinning if a coordinator accepts it and at once hangs up.
 const REJOIN_PAUSE: Duration = Duration::from_millis(100);
 
@@ -121,7 +124,8 @@ async fn answer_clients(args: &Server, start: impl Future<Output = Result<Coordi
 pub async fn executor(args: Worker, compute: Compute, spill: &mut Spill) -> Result<()> {
     let coordinator = link::endpoint(&args.coordinator)?;
     let (listener, address) = bind(&args.listen).await?;
-    let (memory_bytes, spill_dir) = (compute.space.memory_bytes(EXECUTOR_PERCENT), spill.create(&compute.space)?);
+    let memory_bytes = compute.space.memory_bytes(EXECUTOR_PERCENT) / 100 * OPERATORS_PERCENT;
+    let spill_dir = spill.create(&compute.space)?;
     let config = collet_executor::Config { slots: compute.slots(), memory_bytes, spill_dir };
     // The coordinator has checked every path in a task.
     let executor = Executor::new(config, open_storage(Access::Anywhere)?, Client::new(None, Handle::current()))

@@ -43,7 +43,11 @@ pub(crate) fn decode_expr(bytes: &[u8], schema: &Schema, context: &TaskContext) 
     Flat.default_proto_to_physical_expr(&decode(bytes)?, schema, &PhysicalPlanDecodeContext::new(context, LIBRARY))
 }
 
-pub(crate) fn decode_exprs(all: &[Bytes], schema: &Schema, context: &TaskContext) -> Result<Vec<Arc<dyn PhysicalExpr>>> {
+pub(crate) fn decode_exprs(
+    all: &[Bytes],
+    schema: &Schema,
+    context: &TaskContext,
+) -> Result<Vec<Arc<dyn PhysicalExpr>>> {
     all.iter().map(|bytes| decode_expr(bytes, schema, context)).collect()
 }
 

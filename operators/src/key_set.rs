@@ -16,8 +16,13 @@ const BLOOM_HASH: QualityRandomState = QualityRandomState::with_seed(0xb100);
 
 pub(crate) enum KeySet {
     /// Exact: one bit for each value from `min` up.
-    Bitmap { min: i64, words: Vec<u64> },
-    Bloom { words: Vec<u64> },
+    Bitmap {
+        min: i64,
+        words: Vec<u64>,
+    },
+    Bloom {
+        words: Vec<u64>,
+    },
 }
 
 impl KeySet {
@@ -75,7 +80,8 @@ impl KeySet {
 }
 
 fn mark<T: Copy>(values: &[T], test: impl Fn(T) -> bool) -> BooleanBuffer {
-    let word = |chunk: &[T]| chunk.iter().enumerate().fold(0, |word, (bit, &value)| word | u64::from(test(value)) << bit);
+    let word =
+        |chunk: &[T]| chunk.iter().enumerate().fold(0, |word, (bit, &value)| word | u64::from(test(value)) << bit);
     BooleanBuffer::new(values.chunks(64).map(word).collect::<Vec<u64>>().into(), 0, values.len())
 }
 

@@ -53,7 +53,12 @@ pub struct Concat {
 }
 
 impl Concat {
-    fn execute(&self, inputs: &[Arc<dyn ExecutionPlan>], schema: SchemaRef, context: Arc<TaskContext>) -> Result<Batches> {
+    fn execute(
+        &self,
+        inputs: &[Arc<dyn ExecutionPlan>],
+        schema: SchemaRef,
+        context: Arc<TaskContext>,
+    ) -> Result<Batches> {
         let branches = match Task::of(&context)?.spec.branches.get(&self.id) {
             Some(&branch) => vec![Arc::clone(&inputs[branch as usize])],
             None => inputs.to_vec(),

@@ -38,9 +38,10 @@ impl Ranges {
     }
 
     fn to_rows(&self, keys: &[ArrayRef]) -> Result<Rows> {
-        let fields = itertools::izip!(keys, &self.descending, &self.nulls_first).map(|(key, &descending, &nulls_first)| {
-            SortField::new_with_options(key.data_type().clone(), SortOptions { descending, nulls_first })
-        });
+        let fields =
+            itertools::izip!(keys, &self.descending, &self.nulls_first).map(|(key, &descending, &nulls_first)| {
+                SortField::new_with_options(key.data_type().clone(), SortOptions { descending, nulls_first })
+            });
         Ok(RowConverter::new(fields.collect())?.convert_columns(keys)?)
     }
 }

@@ -133,7 +133,11 @@ impl KeyFilter {
         let schema = decode_schema(&self.source_schema)?;
         let key = decode_expr(&self.source_key, &schema, context)?;
         let keys = Arc::new(Schema::new(vec![Field::new("key", key.data_type(&schema)?, true)]));
-        let rows = if self.source_is_broadcast { task.broadcast(input, schema, context).await? } else { task.read_shuffle(input, schema) };
+        let rows = if self.source_is_broadcast {
+            task.broadcast(input, schema, context).await?
+        } else {
+            task.read_shuffle(input, schema)
+        };
         let only_keys = rows.map(|batch| {
             let batch = batch?;
             batch_of(&keys, evaluate(std::slice::from_ref(&key), &batch)?, batch.num_rows())

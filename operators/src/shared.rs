@@ -32,8 +32,14 @@ pub struct Shared {
 
 impl Task {
     /// The whole output of a finished stage, as one batch whose rows are in the same order on every executor.
-    pub(crate) async fn broadcast(&self, input: &wire::ShuffleInput, schema: SchemaRef, context: &TaskContext) -> Result<Batches> {
-        let fetch = collect(self.read_shuffle(input, Arc::clone(&schema)), &schema, reserve("a broadcast input", context));
+    pub(crate) async fn broadcast(
+        &self,
+        input: &wire::ShuffleInput,
+        schema: SchemaRef,
+        context: &TaskContext,
+    ) -> Result<Batches> {
+        let fetch =
+            collect(self.read_shuffle(input, Arc::clone(&schema)), &schema, reserve("a broadcast input", context));
         let rows = self.shared.rows.get(input.stage, fetch).await?;
         // Readers of one stage may have their own names for its columns.
         Ok(stream::iter([conform(&rows.value, &schema)]).boxed())

@@ -46,7 +46,10 @@ impl Task {
     }
 
     pub(crate) fn of(context: &TaskContext) -> Result<Arc<Self>> {
-        context.session_config().get_extension().ok_or_else(|| internal_datafusion_err!("an operator ran outside a task"))
+        context
+            .session_config()
+            .get_extension()
+            .ok_or_else(|| internal_datafusion_err!("an operator ran outside a task"))
     }
 
     pub(crate) fn input(&self, leaf: u32) -> Result<&Source> {
@@ -93,7 +96,9 @@ pub fn classify(error: &DataFusionError) -> TaskError {
     match error.find_root() {
         DataFusionError::ResourcesExhausted(message) => TaskError::OutOfMemory(message.clone()),
         DataFusionError::Internal(message) => TaskError::Bug(message.clone()),
-        DataFusionError::External(cause) if let Some(error) = cause.downcast_ref::<ShuffleError>() => error.clone().into(),
+        DataFusionError::External(cause) if let Some(error) = cause.downcast_ref::<ShuffleError>() => {
+            error.clone().into()
+        }
         DataFusionError::External(cause) => TaskError::Query(cause.to_string()),
         DataFusionError::Execution(message) => TaskError::Query(message.clone()),
         root => TaskError::Query(root.strip_backtrace()),

@@ -77,7 +77,14 @@ pub(crate) async fn write(
     }
     let written = writer.finish().await.map_err(shuffle_failed)?;
     let work = wire::Work { spill_bytes: written.spill_bytes, ..wire::Work::default() };
-    Ok(wire::Output { rows: written.rows, bytes: written.bytes, ranges, hot_keys: buckets.hot_keys, work: Some(work), ..wire::Output::default() })
+    Ok(wire::Output {
+        rows: written.rows,
+        bytes: written.bytes,
+        ranges,
+        hot_keys: buckets.hot_keys,
+        work: Some(work),
+        ..wire::Output::default()
+    })
 }
 
 /// The whole output if it is tiny, and otherwise the stream back with nothing missing.

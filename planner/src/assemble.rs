@@ -33,7 +33,8 @@ impl Assembler<'_> {
             // States of different aggregates may have the same name.
             let schema = exec.schema();
             let states = schema.fields().iter().enumerate().skip(keys.len());
-            let states = states.map(|(index, state)| state.as_ref().clone().with_name(format!("state {}.{index}", id.0)).into());
+            let states =
+                states.map(|(index, state)| state.as_ref().clone().with_name(format!("state {}.{index}", id.0)).into());
             exec = rename(exec, &keys.iter().cloned().chain(states).collect_vec())?;
         }
         let schema = schema_of(exec.schema().fields().iter().cloned());
@@ -50,7 +51,9 @@ impl Assembler<'_> {
             _ => None,
         };
         let summary = match cut.exchange {
-            Exchange::Hash | Exchange::Range => format!("{} by {} into {} buckets", cut.exchange, cut.keys.iter().format(", "), cut.buckets),
+            Exchange::Hash | Exchange::Range => {
+                format!("{} by {} into {} buckets", cut.exchange, cut.keys.iter().format(", "), cut.buckets)
+            }
             other => other.to_string(),
         };
         let decisions = decisions.into_iter().chain(shares.iter().filter_map(|share| share.decision.clone()));
@@ -62,9 +65,14 @@ impl Assembler<'_> {
             exchange: cut.exchange,
             schema,
             buckets: destination.buckets,
-            tasks: shares.into_iter().sorted_by_key(|share| share.phase).map(|share| task(share, &destination, may_split)).collect(),
+            tasks: shares
+                .into_iter()
+                .sorted_by_key(|share| share.phase)
+                .map(|share| task(share, &destination, may_split))
+                .collect(),
             // A task that stops at its limit has not seen all its rows, so no later phase may trust its records.
-            enough_rows: enough_rows.filter(|_| self.settings.allows(Rule::EarlyLimit) || !destination.marking_joins.is_empty()),
+            enough_rows: enough_rows
+                .filter(|_| self.settings.allows(Rule::EarlyLimit) || !destination.marking_joins.is_empty()),
             estimated_rows: plan.estimate().rows as u64,
             summary,
             description,
@@ -80,5 +88,12 @@ fn task(share: Share, destination: &Destination, may_split: bool) -> Task {
         let earlier = destination.marking_joins.iter().take_while(|&&other| other != join).count();
         Finish { join, bucket: destination.buckets + earlier as u32, part, parts }
     });
-    Task { inputs: splits.chain(share.stages).collect(), branches: share.branches.into_iter().collect(), finish, phase: share.phase, divisible_leaf: share.divisible_leaf.filter(|_| may_split), rows: share.rows }
+    Task {
+        inputs: splits.chain(share.stages).collect(),
+        branches: share.branches.into_iter().collect(),
+        finish,
+        phase: share.phase,
+        divisible_leaf: share.divisible_leaf.filter(|_| may_split),
+        rows: share.rows,
+    }
 }

@@ -20,11 +20,11 @@ use datafusion::logical_expr::{self as df, Expr, LogicalPlan, SortExpr, lit};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::{LexOrdering, PhysicalExpr, PhysicalSortExpr, create_physical_expr};
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
 use datafusion::physical_plan::empty::EmptyExec;
 use datafusion::physical_plan::filter::FilterExecBuilder;
-use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::joins::utils::{ColumnIndex, JoinFilter};
 use datafusion::physical_plan::joins::{NestedLoopJoinExec, SortMergeJoinExec};
 use datafusion::physical_plan::limit::GlobalLimitExec;
@@ -33,7 +33,9 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 use itertools::Itertools;
 
 use crate::library::{Slot, SortWhereRequired, plan_over};
-use crate::plan::{Aggregate, Join, KeyFilter, Node, Phase, Plan, Read, Source, Strategy, column, columns_in, names, position};
+use crate::plan::{
+    Aggregate, Join, KeyFilter, Node, Phase, Plan, Read, Source, Strategy, column, columns_in, names, position,
+};
 
 pub(crate) type Exec = Arc<dyn ExecutionPlan>;
 
@@ -64,7 +66,9 @@ impl Lowering {
             Node::Compute(computed) => self.compute(plan, computed, input())?,
             Node::Join(join) if join.spills => self.spilling_join(join, inputs)?,
             Node::Join(join) => self.join(plan, join, inputs)?,
-            Node::Aggregate(aggregate @ Aggregate { phase: Phase::Partial, .. }) => return self.aggregate(aggregate, input()),
+            Node::Aggregate(aggregate @ Aggregate { phase: Phase::Partial, .. }) => {
+                return self.aggregate(aggregate, input());
+            }
             Node::Aggregate(aggregate) => self.aggregate(aggregate, input())?,
             Node::Sort { keys, fetch } => self.sort(keys, *fetch, input())?,
             Node::Limit { skip, fetch } => Arc::new(GlobalLimitExec::new(input(), *skip, *fetch)),
@@ -118,7 +122,9 @@ impl Lowering {
     fn source_expr(&self, expr: &Expr, read: &Read) -> Result<Arc<dyn PhysicalExpr>> {
         let schema = source_schema(read);
         let renamed = self.expr(expr, &read.fields)?.transform(|expr| match expr.downcast_ref::<Column>() {
-            Some(known) => Ok(Transformed::yes(Arc::new(Column::new(schema.field(known.index()).name(), known.index())) as _)),
+            Some(known) => {
+                Ok(Transformed::yes(Arc::new(Column::new(schema.field(known.index()).name(), known.index())) as _))
+            }
             None => Ok(Transformed::no(expr)),
         });
         Ok(renamed?.data)
@@ -196,7 +202,11 @@ impl Lowering {
             build_keys: keys(0)?,
             probe_keys: keys(1)?,
             nulls_match: join.nulls == NullEquality::NullEqualsNull,
-            condition: join.condition.as_ref().map(|condition| self.encode(condition, &condition_fields)).transpose()?,
+            condition: join
+                .condition
+                .as_ref()
+                .map(|condition| self.encode(condition, &condition_fields))
+                .transpose()?,
             condition_columns,
             columns,
         };
@@ -236,16 +246,25 @@ impl Lowering {
             Phase::Whole | Phase::Partial => Arc::clone(&input),
         };
         let schema = logical_schema(rows.schema().fields())?;
-        let keys = aggregate.sets.clone().map_or_else(|| aggregate.keys.iter().map(|key| column(key.name())).collect(), |sets| vec![sets]);
+        let keys = aggregate
+            .sets
+            .clone()
+            .map_or_else(|| aggregate.keys.iter().map(|key| column(key.name())).collect(), |sets| vec![sets]);
         let values = aggregate.values.iter().map(|(field, expr)| Ok(self.bind(expr, &schema)?.alias(field.name())));
-        let logical = df::Aggregate::try_new(Arc::new(Slot::input(0, Arc::clone(&schema))), keys, values.collect::<Result<_>>()?)?;
+        let logical = df::Aggregate::try_new(
+            Arc::new(Slot::input(0, Arc::clone(&schema))),
+            keys,
+            values.collect::<Result<_>>()?,
+        )?;
         let pair = plan_over(&LogicalPlan::Aggregate(logical), vec![rows], &self.state)?;
         let partial = pair.children().first().and_then(|child| child.downcast_ref::<AggregateExec>());
         let partial = partial.ok_or_else(|| internal_datafusion_err!("an aggregate was not planned in two phases"))?;
         let (mode, groups, input) = match aggregate.phase {
             Phase::Partial => return Ok(Arc::clone(pair.children()[0])),
             Phase::Whole => (AggregateMode::Single, partial.group_expr().clone(), Arc::clone(partial.input())),
-            Phase::Final(_) => (AggregateMode::Final, partial.group_expr().as_final(), rename(input, partial.schema().fields())?),
+            Phase::Final(_) => {
+                (AggregateMode::Final, partial.group_expr().as_final(), rename(input, partial.schema().fields())?)
+            }
         };
         let (exprs, filters) = (partial.aggr_expr().to_vec(), partial.filter_expr().to_vec());
         let exec = AggregateExec::try_new(mode, groups, exprs, filters, input, partial.input_schema())?;
@@ -293,7 +312,9 @@ fn source_schema(read: &Read) -> SchemaRef {
 
 /// Every column is nullable, since an outer join or another branch of a union may supply NULLs for it.
 pub(crate) fn schema_of(fields: impl IntoIterator<Item = FieldRef>) -> SchemaRef {
-    let nullable = |field: FieldRef| if field.is_nullable() { field } else { Arc::new(field.as_ref().clone().with_nullable(true)) };
+    let nullable = |field: FieldRef| {
+        if field.is_nullable() { field } else { Arc::new(field.as_ref().clone().with_nullable(true)) }
+    };
     Arc::new(Schema::new(fields.into_iter().map(nullable).collect_vec()))
 }
 
@@ -302,7 +323,8 @@ pub(crate) fn logical_schema(fields: &[FieldRef]) -> Result<Arc<DFSchema>> {
 }
 
 fn indices(fields: &[FieldRef], names: &[String]) -> Result<Vec<usize>> {
-    let index = |name: &String| position(fields, name).ok_or_else(|| internal_datafusion_err!("column {name} was lost"));
+    let index =
+        |name: &String| position(fields, name).ok_or_else(|| internal_datafusion_err!("column {name} was lost"));
     names.iter().map(index).collect()
 }
 
@@ -322,6 +344,8 @@ fn project(input: Exec, columns: Vec<(usize, &String)>) -> Result<Exec> {
     if columns.iter().copied().eq(schema.fields().iter().map(|field| field.name()).enumerate()) {
         return Ok(input);
     }
-    let expr = |(index, name): (usize, &String)| (Arc::new(Column::new(schema.field(index).name(), index)) as Arc<dyn PhysicalExpr>, name.clone());
+    let expr = |(index, name): (usize, &String)| {
+        (Arc::new(Column::new(schema.field(index).name(), index)) as Arc<dyn PhysicalExpr>, name.clone())
+    };
     Ok(Arc::new(ProjectionExec::try_new(columns.into_iter().map(expr), input)?))
 }

@@ -34,8 +34,14 @@ pub(crate) enum Node {
     Compute(Vec<(FieldRef, Expr)>),
     Join(Join),
     Aggregate(Aggregate),
-    Sort { keys: Vec<SortExpr>, fetch: Option<usize> },
-    Limit { skip: usize, fetch: Option<usize> },
+    Sort {
+        keys: Vec<SortExpr>,
+        fetch: Option<usize>,
+    },
+    Limit {
+        skip: usize,
+        fetch: Option<usize>,
+    },
     /// Each column, and its name in each branch.
     Union(Vec<(FieldRef, Vec<String>)>),
     Library(Library),
@@ -66,12 +72,19 @@ pub(crate) enum Sample {
 #[derive(Clone)]
 pub(crate) enum Source {
     /// `splits` remembers what statistics could not rule out, and must be reset when a filter is added.
-    Table { name: String, table: Arc<Table>, splits: Arc<OnceLock<Arc<[Split]>>> },
+    Table {
+        name: String,
+        table: Arc<Table>,
+        splits: Arc<OnceLock<Arc<[Split]>>>,
+    },
     /// Another part of the query, whose stage has not been cut yet.
     Subplan(usize),
     Running(collet_proto::StageId),
     /// `keys` are those by which the output is hashed, if it is.
-    Finished { stage: Arc<Finished>, keys: Vec<Expr> },
+    Finished {
+        stage: Arc<Finished>,
+        keys: Vec<Expr>,
+    },
 }
 
 /// Says that a row is of no use unless its `key` is among the values of `source_key` in a finished stage.
@@ -229,7 +242,15 @@ impl Plan {
 
 impl Join {
     pub fn inner(on: Vec<(Expr, Expr)>, condition: Option<Expr>) -> Self {
-        Self { kind: JoinType::Inner, on, condition, nulls: NullEquality::NullEqualsNothing, mark: None, placed: None, spills: false }
+        Self {
+            kind: JoinType::Inner,
+            on,
+            condition,
+            nulls: NullEquality::NullEqualsNothing,
+            mark: None,
+            placed: None,
+            spills: false,
+        }
     }
 
     /// Whether the columns of the left (0) or right (1) side are in the output.
@@ -256,7 +277,15 @@ impl Join {
 
 impl Read {
     pub fn new(source: Source, fields: Arc<[FieldRef]>, base: Estimate) -> Self {
-        Self { source, fields, base: Arc::new(base), filter: None, key_filters: Vec::new(), broadcast: false, sample: None }
+        Self {
+            source,
+            fields,
+            base: Arc::new(base),
+            filter: None,
+            key_filters: Vec::new(),
+            broadcast: false,
+            sample: None,
+        }
     }
 }
 

@@ -93,7 +93,11 @@ impl Planner {
     /// The stages to start now. The query is over when a stage of [`Exchange::Result`] has run.
     pub fn next_stages(&mut self, cluster: Cluster) -> Result<Vec<Stage>> {
         let shrink = 4_u64.pow(self.caution as u32);
-        let cluster = Cluster { executor_memory: cluster.executor_memory / shrink, slot_memory: cluster.slot_memory / shrink, ..cluster };
+        let cluster = Cluster {
+            executor_memory: cluster.executor_memory / shrink,
+            slot_memory: cluster.slot_memory / shrink,
+            ..cluster
+        };
         let mut stages = Vec::new();
         for index in 0..self.subplans.len() {
             let Subplan { plan, purpose, needs, .. } = &mut self.subplans[index];
@@ -113,7 +117,8 @@ impl Planner {
                 leaves.push((Arc::clone(&cut.at), self.leaf(&cut, &stage)));
                 stages.push(stage);
             }
-            let mut leaf = |plan: &PlanRef| leaves.iter().find(|(at, _)| Arc::ptr_eq(at, plan)).map(|(_, leaf)| Arc::clone(leaf));
+            let mut leaf =
+                |plan: &PlanRef| leaves.iter().find(|(at, _)| Arc::ptr_eq(at, plan)).map(|(_, leaf)| Arc::clone(leaf));
             self.subplans[index].plan = residual.map(|plan| plan.replace(&mut leaf)).transpose()?;
         }
         Ok(stages)
@@ -164,12 +169,25 @@ impl Planner {
         Ok(picked.map(|(cut, _)| (cut, cheapest.is_some())).collect())
     }
 
-    fn start(&mut self, subplan: usize, cut: &Cut, ends_subplan: bool, is_scout: bool, cluster: Cluster) -> Result<Stage> {
+    fn start(
+        &mut self,
+        subplan: usize,
+        cut: &Cut,
+        ends_subplan: bool,
+        is_scout: bool,
+        cluster: Cluster,
+    ) -> Result<Stage> {
         let sizing = Sizing::new(&self.settings, cluster);
-        let assembler = Assembler { lowering: &self.lowering, settings: &self.settings, sizing, options: &self.options };
+        let assembler =
+            Assembler { lowering: &self.lowering, settings: &self.settings, sizing, options: &self.options };
         let id = StageId(self.next_stage);
         self.next_stage += 1;
-        let stage = assembler.stage(id, cut, ends_subplan.then_some(&self.subplans[subplan].columns), std::mem::take(&mut self.decisions))?;
+        let stage = assembler.stage(
+            id,
+            cut,
+            ends_subplan.then_some(&self.subplans[subplan].columns),
+            std::mem::take(&mut self.decisions),
+        )?;
         let (plan, fields) = (&cut.pipeline.plan, stage.schema.fields());
         let rows = plan.estimate().rows;
         let column = |field: &FieldRef| match position(&plan.columns, field.name()) {
@@ -223,7 +241,9 @@ impl Planner {
             return self.take_sample(id, &running, output, rows);
         }
         let output = output.filter(|_| self.settings.adaptive);
-        let base = Arc::new(output.as_ref().map_or_else(|| running.estimate.clone(), |output| running.estimate.measured(output)));
+        let base = Arc::new(
+            output.as_ref().map_or_else(|| running.estimate.clone(), |output| running.estimate.measured(output)),
+        );
         let (measured, estimated_bytes) = (output.is_some(), running.expected.bytes());
         let output = output.unwrap_or(running.expected);
         let stage = Arc::new(Finished { id, exchange: running.exchange, output, measured, estimated_bytes });
@@ -240,20 +260,36 @@ impl Planner {
                 _ => false,
             })?;
             // Each reader of a shared subplan has its own names for the columns.
-            let fields = read.fields.iter().zip(&*running.fields).map(|(own, stored)| stored.as_ref().clone().with_name(own.name()).into());
+            let fields = read
+                .fields
+                .iter()
+                .zip(&*running.fields)
+                .map(|(own, stored)| stored.as_ref().clone().with_name(own.name()).into());
             let source = Source::Finished { stage: Arc::clone(&stage), keys: running.keys.clone() };
-            Some(plan.with(Node::Read(Read { source, fields: fields.collect(), base: Arc::clone(&base), ..read.clone() }), vec![]))
+            Some(plan.with(
+                Node::Read(Read { source, fields: fields.collect(), base: Arc::clone(&base), ..read.clone() }),
+                vec![],
+            ))
         };
         self.replace(&mut resolve)
     }
 
-    fn take_sample(&mut self, id: StageId, running: &Running, output: Option<Output>, rows: &[RecordBatch]) -> Result<()> {
+    fn take_sample(
+        &mut self,
+        id: StageId,
+        running: &Running,
+        output: Option<Output>,
+        rows: &[RecordBatch],
+    ) -> Result<()> {
         let sample = if running.fields.is_empty() {
             let estimated = running.estimate.rows * running.scale;
             // A sample in which nothing passed shows only that little does.
             let sampled = output.map_or(estimated, |output| (output.rows as f64).max(0.5) * running.scale);
             let source = running.replaced.reads().map(|read| &read.source).join("");
-            self.decisions.push(format!("{}: the filter on {source} keeps about {sampled:.0} rows, estimated at {estimated:.0}", Rule::Sample));
+            self.decisions.push(format!(
+                "{}: the filter on {source} keeps about {sampled:.0} rows, estimated at {estimated:.0}",
+                Rule::Sample
+            ));
             Sample::Rows(sampled)
         } else {
             Sample::Keys(rows.into())
@@ -276,7 +312,8 @@ impl Planner {
             Caution::Spilling => return Ok(false),
         };
         self.caution = self.caution.max(caution);
-        self.decisions.push(format!("{}: {id} ran out of memory, so the rest is planned with {remedy}", Rule::MemoryFallback));
+        self.decisions
+            .push(format!("{}: {id} ran out of memory, so the rest is planned with {remedy}", Rule::MemoryFallback));
         if running.ends_subplan {
             self.subplans[running.subplan].plan = Some(running.replaced);
             return Ok(true);
@@ -307,7 +344,8 @@ impl Planner {
 }
 
 fn waits_for(read: &Read, id: StageId) -> bool {
-    matches!(read.source, Source::Running(stage) if stage == id) || matches!(read.sample, Some(Sample::Running(stage)) if stage == id)
+    matches!(read.source, Source::Running(stage) if stage == id)
+        || matches!(read.sample, Some(Sample::Running(stage)) if stage == id)
 }
 
 fn stages_read(plan: &Plan) -> impl Iterator<Item = StageId> {

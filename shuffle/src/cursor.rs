@@ -37,7 +37,15 @@ pub(crate) fn read(
         }
     }
     let disk = store.disk.clone();
-    let cursor = Cursor { store, producers, producer: 0, next: Position::start_of(buckets.start), buckets, stripe, blocks_passed: 0 };
+    let cursor = Cursor {
+        store,
+        producers,
+        producer: 0,
+        next: Position::start_of(buckets.start),
+        buckets,
+        stripe,
+        blocks_passed: 0,
+    };
     // Each step starts at once, since one that waited to be polled would keep its segments from being deleted.
     let steps = stream::iter(cursor).map(move |runs| match runs {
         Ok(runs) if runs.iter().any(Run::is_spilled) => disk.run(|| load(runs)).left_future(),

@@ -4,6 +4,7 @@ import datetime
 import decimal
 import sys
 
+import pyarrow
 from adbc_driver_flightsql import dbapi
 
 url, data = sys.argv[1:]
@@ -23,7 +24,7 @@ def check(sql, expected):
 def check_error(sql, cause):
     try:
         rows = run(sql)
-    except Exception as error:  # An error in mid-stream is raised by pyarrow, not by the driver.
+    except (dbapi.Error, pyarrow.ArrowException) as error:  # An error in mid-stream is raised by pyarrow, not by the driver.
         assert cause in str(error), f"{sql} failed with {error}"
     else:
         raise AssertionError(f"{sql} gave {rows}")

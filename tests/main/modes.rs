@@ -13,6 +13,8 @@ pub enum Mode {
     Partitioned,
     NotAdaptive,
     WrittenOrder,
+    /// Tiny tasks make each rule fire, so this is their opposite.
+    RulesOff,
     Spill,
 }
 
@@ -43,6 +45,12 @@ impl Mode {
             Self::Broadcast => &["task_bytes = 1", "join_strategy = 'broadcast'", "broadcast_bytes = 1"],
             Self::Partitioned => &["task_bytes = 1", "join_strategy = 'partitioned'"],
             Self::NotAdaptive => &["task_bytes = 600", "broadcast_bytes = 500", "adaptive = false"],
+            Self::RulesOff => &[
+                "task_bytes = 1",
+                "broadcast_bytes = 500",
+                "disabled_rules = 'join_order, join_reorder, join_strategy, key_filter, sample, empty_stage, split_skew, \
+                 split_explosion, range_sort, memory_fallback, spread_distinct, shared_subplan, early_limit'",
+            ],
             Self::WrittenOrder => &["task_bytes = 600", "join_order = 'written'"],
         }
     }
@@ -98,6 +106,7 @@ impl Deployment {
             Mode::Partitioned => assert_eq!(Trace::of(session, TWO_TABLES).await.joins(), ["partitioned"]),
             Mode::NotAdaptive => assert_plan_changes(session, OPAQUE_FILTER, "adaptive = true").await,
             Mode::WrittenOrder => assert_plan_changes(session, BAD_ORDER, "join_order = 'auto'").await,
+            Mode::RulesOff => assert_plan_changes(session, BAD_ORDER, "disabled_rules = ''").await,
             Mode::Spill => session.check("SELECT sum(spill_bytes) > 0 FROM system.stages").await,
         }
         session.until("SELECT sum(memory_bytes + spill_bytes) = 0 FROM system.nodes WHERE role = 'shuffle'").await;

@@ -64,7 +64,9 @@ impl Driver {
         let state = &mut *self.0.state.lock();
         for action in state.scheduler.step(Instant::now(), event) {
             match action {
-                Action::Send(node, message) => state.workers.get(&node).into_iter().for_each(|(link, _)| link.send(message.clone())),
+                Action::Send(node, message) => {
+                    state.workers.get(&node).into_iter().for_each(|(link, _)| link.send(message.clone()))
+                }
                 Action::Disconnect(node) => drop(state.workers.remove(&node)),
                 Action::Notify(query, notice) => {
                     let ended = matches!(notice, Notice::Ended(_));

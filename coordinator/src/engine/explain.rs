@@ -25,7 +25,10 @@ pub(super) fn estimated(mut planner: Planner, cluster: Cluster) -> Result<Record
         }
         for stage in stages {
             planner.finish(stage.id, None, &[])?;
-            lines.extend(describe(&StageRecord::new(&stage, Instant::now()), format!("about {}", count(stage.estimated_rows, "row"))));
+            lines.extend(describe(
+                &StageRecord::new(&stage, Instant::now()),
+                format!("about {}", count(stage.estimated_rows, "row")),
+            ));
         }
     }
 }

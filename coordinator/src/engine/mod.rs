@@ -60,17 +60,26 @@ impl Engine {
         Ok(match plan {
             LogicalPlan::Explain(_) | LogicalPlan::Analyze(_) => explain::schema(),
             // Types are settled only by coercion: before it, a union has those of its first branch.
-            _ => Arc::clone(state.analyzer().execute_and_check(plan.clone(), state.config_options(), |_, _| {})?.schema().inner()),
+            _ => Arc::clone(
+                state.analyzer().execute_and_check(plan.clone(), state.config_options(), |_, _| {})?.schema().inner(),
+            ),
         })
     }
 
     /// Runs a plan that has not been optimised yet, and casts its columns to `schema`.
     ///
     /// Nothing happens until the stream is polled, and dropping the stream cancels the query.
-    pub fn run(&self, sql: String, plan: LogicalPlan, state: SessionState, schema: SchemaRef) -> SendableRecordBatchStream {
+    pub fn run(
+        &self,
+        sql: String,
+        plan: LogicalPlan,
+        state: SessionState,
+        schema: SchemaRef,
+    ) -> SendableRecordBatchStream {
         let batches = match plan {
             LogicalPlan::Explain(explain) => {
-                let (cluster, schema) = (self.driver.inspect(Scheduler::cluster).unwrap_or(ASSUMED_CLUSTER), Arc::clone(&schema));
+                let (cluster, schema) =
+                    (self.driver.inspect(Scheduler::cluster).unwrap_or(ASSUMED_CLUSTER), Arc::clone(&schema));
                 let lines = async move {
                     let planner = run::prepare(Arc::unwrap_or_clone(explain.plan), state).await?;
                     conform(&run::off_the_event_loop(move || explain::estimated(planner, cluster)).await?, &schema)

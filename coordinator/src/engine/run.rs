@@ -18,6 +18,7 @@ use datafusion::functions_table::generate_series::GenerateSeriesTable;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::scheduler::{Event, Failure, Notice, Piece, Sealed};
 use super::{Engine, explain};
@@ -47,7 +48,13 @@ impl From<Failure> for DataFusionError {
     }
 }
 
-pub(super) fn run(engine: Engine, mut sql: String, plan: LogicalPlan, state: SessionState, schema: SchemaRef) -> Batches {
+pub(super) fn run(
+    engine: Engine,
+    mut sql: String,
+    plan: LogicalPlan,
+    state: SessionState,
+    schema: SchemaRef,
+) -> Batches {
     sql.truncate(sql.floor_char_boundary(RECORDED_SQL_BYTES));
     let (plan, analyze) = match plan {
         LogicalPlan::Analyze(analyze) => (Arc::unwrap_or_clone(analyze.input), true),
@@ -70,6 +77,7 @@ pub(super) fn run(engine: Engine, mut sql: String, plan: LogicalPlan, state: Ses
                     if let Some(stored) = run.result.as_ref().filter(|_| !analyze) {
                         let mut batches = run.fetch(piece, stored);
                         while let Some(batch) = batches.next().await {
+                            let batch = batch.map_err(|error| earlier_failure(&mut notices).map_or(error, Into::into));
                             yield run.check(batch.and_then(|batch| conform(&batch, &schema)))?;
                         }
                     }
@@ -92,7 +100,13 @@ impl Run {
         result.inspect_err(|error| self.engine.driver.handle(Event::Failed(self.id, Failure::Task(classify(error)))))
     }
 
-    async fn plan(&mut self, mut planner: Planner, epoch: u32, cluster: Cluster, sealed: Vec<Sealed>) -> Result<Planner> {
+    async fn plan(
+        &mut self,
+        mut planner: Planner,
+        epoch: u32,
+        cluster: Cluster,
+        sealed: Vec<Sealed>,
+    ) -> Result<Planner> {
         let mut finished = Vec::new();
         for Sealed { stage, output, pieces } in sealed {
             let mut rows = Vec::new();
@@ -129,11 +143,20 @@ impl Run {
                 Ok(batches) => stream::iter(batches).map(Ok).boxed(),
                 Err(error) => stream::iter([Err(error.into())]).boxed(),
             },
-            Piece::Stored(input) => {
-                self.engine.shuffle.read(input, Arc::clone(schema)).map_err(|error| DataFusionError::External(Box::new(error))).boxed()
-            }
+            Piece::Stored(input) => self
+                .engine
+                .shuffle
+                .read(input, Arc::clone(schema))
+                .map_err(|error| DataFusionError::External(Box::new(error)))
+                .boxed(),
         }
     }
+}
+
+/// A query that fails releases its output at once. A read of it then fails too, and must not hide the cause.
+fn earlier_failure(notices: &mut UnboundedReceiver<Notice>) -> Option<Failure> {
+    let mut queued = std::iter::from_fn(|| notices.try_recv().ok());
+    queued.find_map(|notice| if let Notice::Ended(outcome) = notice { outcome.err() } else { None })
 }
 
 /// Optimises a plan, and makes a planner for it.
@@ -168,7 +191,9 @@ async fn snapshot(leaf: &LogicalPlan, state: &SessionState) -> Result<LogicalPla
 }
 
 /// Planning can take long enough to delay heartbeats. A panic in it fails only its query.
-pub(super) async fn off_the_event_loop<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+pub(super) async fn off_the_event_loop<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     let panicked = |error| Failure::Task(TaskError::Bug(format!("planning failed: {error}")));
     tokio::task::spawn_blocking(work).await.map_err(panicked)?
 }

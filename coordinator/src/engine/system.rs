@@ -45,7 +45,8 @@ impl SchemaProvider for SystemSchema {
             "tasks" => tasks(&records()),
             _ => return Ok(None),
         };
-        let batch = RecordBatch::try_from_iter_with_nullable(columns.into_iter().map(|(name, column)| (name, column, true)))?;
+        let batch =
+            RecordBatch::try_from_iter_with_nullable(columns.into_iter().map(|(name, column)| (name, column, true)))?;
         Ok(Some(Arc::new(MemTable::try_new(batch.schema(), vec![vec![batch]])?)))
     }
 }
@@ -73,12 +74,16 @@ fn nodes(driver: &Driver) -> Columns {
 }
 
 fn queries(rows: &[Arc<QueryRecord>]) -> Columns {
-    let millis = |query: &Arc<QueryRecord>| query.started_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64;
+    let millis =
+        |query: &Arc<QueryRecord>| query.started_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64;
     vec![
         ("query_id", texts(rows, |query| query.id.to_string())),
         ("state", texts(rows, |query| state(query.span))),
         ("sql", texts(rows, |query| &query.sql)),
-        ("started_at", Arc::new(TimestampMillisecondArray::from_iter_values(rows.iter().map(millis)).with_timezone_utc())),
+        (
+            "started_at",
+            Arc::new(TimestampMillisecondArray::from_iter_values(rows.iter().map(millis)).with_timezone_utc()),
+        ),
         ("elapsed_ms", elapsed(rows, |query| query.span)),
         ("stages", numbers(rows, |query| query.stages.len() as u64)),
         ("rows", numbers(rows, |query| query.rows())),
@@ -123,7 +128,10 @@ fn counts(rows: &[Counts]) -> Columns {
         ("bytes", numbers(rows, |counts| counts.bytes)),
         ("spill_bytes", numbers(rows, |counts| counts.work.spill_bytes)),
         ("tables_built", numbers(rows, |counts| counts.work.tables_built.into())),
-        ("cpu_ms", Arc::new(Float64Array::from_iter_values(rows.iter().map(|counts| counts.work.cpu_nanos as f64 / 1e6)))),
+        (
+            "cpu_ms",
+            Arc::new(Float64Array::from_iter_values(rows.iter().map(|counts| counts.work.cpu_nanos as f64 / 1e6))),
+        ),
     ]
 }
 

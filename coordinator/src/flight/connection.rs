@@ -10,7 +10,8 @@ use std::time::Duration;
 use futures::{Stream, StreamExt};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
-use tonic::transport::server::{Connected, TcpIncoming};
+use tonic::transport::server::{Connected, TcpConnectInfo, TcpIncoming};
+use tonic::{Request, Status};
 
 use crate::{Coordinator, Session};
 
@@ -42,13 +43,22 @@ pub fn accept(coordinator: Coordinator, listener: TcpListener) -> impl Stream<It
     }
 }
 
-/// tonic puts the session among the extensions of each request on the connection.
+/// tonic puts this among the extensions of each request on the connection.
 impl Connected for Connection {
-    type ConnectInfo = Session;
+    type ConnectInfo = (Session, TcpConnectInfo);
 
-    fn connect_info(&self) -> Session {
-        self.session.clone()
+    fn connect_info(&self) -> Self::ConnectInfo {
+        (self.session.clone(), self.socket.connect_info())
     }
+}
+
+/// Makes the session and the caller's address extensions of their own, which is where services look for them.
+pub fn unpack(mut request: Request<()>) -> Result<Request<()>, Status> {
+    if let Some((session, addresses)) = request.extensions_mut().remove::<(Session, TcpConnectInfo)>() {
+        request.extensions_mut().insert(session);
+        request.extensions_mut().insert(addresses);
+    }
+    Ok(request)
 }
 
 impl AsyncRead for Connection {

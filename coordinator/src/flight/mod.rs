@@ -29,6 +29,7 @@ pub async fn serve(coordinator: Coordinator, listener: TcpListener) -> Result<()
     let tickets = Arc::new(Mutex::new(Tickets::default()));
     let flight = FlightServiceServer::new(Service::new(Arc::clone(&tickets)));
     let server = tonic::transport::Server::builder()
+        .layer(tonic::service::InterceptorLayer::new(connection::unpack))
         .add_service(flight.max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(coordinator.shared.engine.cluster_service())
         .serve_with_incoming(connection::accept(coordinator, listener));

@@ -58,7 +58,8 @@ impl Directory {
         let mut groups = HashTable::with_capacity(rows);
         let mut group_of = |code: u64| {
             let next = groups.len() as u32;
-            let entry = groups.entry(HASH.hash_one(code), |&(known, _)| known == code, |&(known, _)| HASH.hash_one(known));
+            let entry =
+                groups.entry(HASH.hash_one(code), |&(known, _)| known == code, |&(known, _)| HASH.hash_one(known));
             entry.or_insert((code, next)).get().1
         };
         let of_rows = codes.iter().map(|&code| if code == NO_CODE { NO_GROUP } else { group_of(code) }).collect();
@@ -73,10 +74,15 @@ impl Directory {
         let bytes = |row: u32| keys.row(row as usize).data();
         let mut group_of = |row: u32| {
             let (key, next) = (bytes(row), groups.len() as u32);
-            let entry = groups.entry(HASH.hash_one(key), |&(first, _)| bytes(first) == key, |&(first, _)| HASH.hash_one(bytes(first)));
+            let entry = groups.entry(
+                HASH.hash_one(key),
+                |&(first, _)| bytes(first) == key,
+                |&(first, _)| HASH.hash_one(bytes(first)),
+            );
             entry.or_insert((row, next)).get().1
         };
-        let of_rows = (0..keys.num_rows()).map(|row| if valid(row) { group_of(row as u32) } else { NO_GROUP }).collect();
+        let of_rows =
+            (0..keys.num_rows()).map(|row| if valid(row) { group_of(row as u32) } else { NO_GROUP }).collect();
         let count = groups.len();
         Ok((Self::General { converter, keys, groups, nulls }, of_rows, count))
     }
@@ -84,7 +90,9 @@ impl Directory {
     /// The group of each row of the probe side.
     pub fn find(&self, columns: &[ArrayRef], rows: usize) -> Result<Vec<u32>> {
         Ok(match self {
-            Self::Ranked { packing, words } => packing.codes(columns, rows)?.iter().map(|&code| rank(words, code)).collect(),
+            Self::Ranked { packing, words } => {
+                packing.codes(columns, rows)?.iter().map(|&code| rank(words, code)).collect()
+            }
             Self::Coded { packing, groups } => {
                 let find = |code: u64| groups.find(HASH.hash_one(code), |&(known, _)| known == code);
                 packing.codes(columns, rows)?.iter().map(|&code| find(code).map_or(NO_GROUP, |entry| entry.1)).collect()
@@ -118,12 +126,16 @@ fn rank(words: &[u64], code: u64) -> u32 {
 }
 
 /// Keys as comparable bytes, and a test of whether a row's key can match at all.
-fn to_rows(converter: &RowConverter, keys: &[ArrayRef], nulls: NullEquality) -> Result<(Rows, impl Fn(usize) -> bool + use<>)> {
+fn to_rows(
+    converter: &RowConverter,
+    keys: &[ArrayRef],
+    nulls: NullEquality,
+) -> Result<(Rows, impl Fn(usize) -> bool + use<>)> {
     let valid = match nulls {
         NullEquality::NullEqualsNull => None,
-        NullEquality::NullEqualsNothing => {
-            keys.iter().fold(None, |valid: Option<NullBuffer>, key| NullBuffer::union(valid.as_ref(), key.logical_nulls().as_ref()))
-        }
+        NullEquality::NullEqualsNothing => keys.iter().fold(None, |valid: Option<NullBuffer>, key| {
+            NullBuffer::union(valid.as_ref(), key.logical_nulls().as_ref())
+        }),
     };
     // The two zeros are equal in SQL but not as bytes.
     let rows = converter.convert_columns(&keys.iter().map(normalize_floats).collect::<Vec<_>>())?;

@@ -124,7 +124,9 @@ impl Join {
                 yield prober.lone_build_rows(table, &matched, start..range.end.min(start + prober.batch_rows))?;
             }
         };
-        Ok(Box::pin(TryStreamExt::try_filter(batches, |batch: &arrow::array::RecordBatch| std::future::ready(batch.num_rows() > 0))))
+        Ok(Box::pin(TryStreamExt::try_filter(batches, |batch: &arrow::array::RecordBatch| {
+            std::future::ready(batch.num_rows() > 0)
+        })))
     }
 
     fn prober(&self, build: &Schema, probe: &Schema, schema: SchemaRef, context: &TaskContext) -> Result<Prober> {

@@ -157,7 +157,12 @@ impl Prober {
     }
 
     /// The build rows in `range` that are emitted on their own, once every probe row has been seen.
-    pub fn lone_build_rows(&self, table: &JoinTable, matched: &BooleanBuffer, range: Range<usize>) -> Result<RecordBatch> {
+    pub fn lone_build_rows(
+        &self,
+        table: &JoinTable,
+        matched: &BooleanBuffer,
+        range: Range<usize>,
+    ) -> Result<RecordBatch> {
         let (rows, mark) = choose(self.emits.build, matched, range);
         self.gather(&self.output, [Some(Side { batch: &table.rows, rows: Some(&rows) }), None], mark, rows.len())
     }
@@ -171,12 +176,19 @@ impl Prober {
         self.gather(columns, [Some(build), Some(probe)], None, build_rows.len())
     }
 
-    fn gather(&self, gather: &Gather, [build, probe]: [Option<Side>; 2], mark: Option<ArrayRef>, rows: usize) -> Result<RecordBatch> {
+    fn gather(
+        &self,
+        gather: &Gather,
+        [build, probe]: [Option<Side>; 2],
+        mark: Option<ArrayRef>,
+        rows: usize,
+    ) -> Result<RecordBatch> {
         let columns = gather.columns.iter().zip(gather.schema.fields()).map(|(&index, field)| {
             if let Some(mark) = mark.as_ref().filter(|_| index == self.build_width + self.probe_width) {
                 return Ok(Arc::clone(mark));
             }
-            let (side, index) = if index < self.build_width { (build, index) } else { (probe, index - self.build_width) };
+            let (side, index) =
+                if index < self.build_width { (build, index) } else { (probe, index - self.build_width) };
             Ok(match side {
                 Some(Side { batch, rows: Some(rows) }) => take(batch.column(index), rows, None)?,
                 Some(Side { batch, rows: None }) => Arc::clone(batch.column(index)),
@@ -190,7 +202,8 @@ impl Prober {
 /// The rows in `range` that `lone` asks for, and their marks if it asks for those.
 fn choose(lone: Lone, matched: &BooleanBuffer, range: Range<usize>) -> (UInt32Array, Option<ArrayRef>) {
     let matched = matched.slice(range.start, range.len());
-    let rows = |bits: &BooleanBuffer| bits.set_indices().map(|row| (range.start + row) as u32).collect::<Vec<_>>().into();
+    let rows =
+        |bits: &BooleanBuffer| bits.set_indices().map(|row| (range.start + row) as u32).collect::<Vec<_>>().into();
     match lone {
         Lone::Nothing => (Vec::<u32>::new().into(), None),
         Lone::Matched => (rows(&matched), None),

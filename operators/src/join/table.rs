@@ -35,7 +35,8 @@ impl JoinTable {
             return resources_err!("one task's side of a join has over four billion rows");
         }
         let (directory, groups, count) = Directory::new(keys, rows.num_rows(), nulls)?;
-        let grouped = || (0_u32..).zip(&groups).filter(|&(_, &group)| group != NO_GROUP).map(|(row, &g)| (row, g as usize));
+        let grouped =
+            || (0_u32..).zip(&groups).filter(|&(_, &group)| group != NO_GROUP).map(|(row, &g)| (row, g as usize));
         let mut members = vec![0; grouped().count()];
         if members.len() == count {
             grouped().for_each(|(row, group)| members[group] = row);
@@ -105,7 +106,8 @@ impl JoinTable {
                 pairs.build.push(row);
                 pairs.probe.push(hits.probe_rows[hits.next]);
             }
-            (hits.next, hits.taken) = if taken == rest.len() { (hits.next + 1, 0) } else { (hits.next, hits.taken + taken) };
+            (hits.next, hits.taken) =
+                if taken == rest.len() { (hits.next + 1, 0) } else { (hits.next, hits.taken + taken) };
         }
         Some(pairs)
     }

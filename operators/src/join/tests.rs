@@ -53,7 +53,15 @@ fn cases() -> impl Strategy<Value = Case> {
     let (spreads, select) = (vec![1, 1 << 24, i64::MAX / 4], prop::sample::select);
     let shape = (prop::sample::select(kinds), prop::sample::select(types), 0..3_usize, select(spreads));
     (shape, prop::sample::select(nulls), any::<bool>(), [side(), side()]).prop_map(
-        |((kind, key_type, keys, spread), nulls, conditional, sides)| Case { kind, key_type, keys, spread, nulls, conditional, sides },
+        |((kind, key_type, keys, spread), nulls, conditional, sides)| Case {
+            kind,
+            key_type,
+            keys,
+            spread,
+            nulls,
+            conditional,
+            sides,
+        },
     )
 }
 
@@ -75,7 +83,8 @@ fn column(name: &str, index: usize) -> Arc<dyn PhysicalExpr> {
 
 fn both_joins(case: &Case) -> [Arc<dyn ExecutionPlan>; 2] {
     let (build, probe) = (input(case, 0), input(case, 1));
-    let on: Vec<_> = (0..case.keys).map(|key| (column(&format!("c0{key}"), key), column(&format!("c1{key}"), key))).collect();
+    let on: Vec<_> =
+        (0..case.keys).map(|key| (column(&format!("c0{key}"), key), column(&format!("c1{key}"), key))).collect();
     let condition: Arc<dyn PhysicalExpr> = Arc::new(BinaryExpr::new(column("c02", 0), Op::Lt, column("c12", 1)));
     let filter = case.conditional.then(|| {
         let sides = [JoinSide::Left, JoinSide::Right].map(|side| ColumnIndex { index: 2, side });
@@ -89,7 +98,9 @@ fn both_joins(case: &Case) -> [Arc<dyn ExecutionPlan>; 2] {
         let join = join.with_filter(filter).with_null_equality(case.nulls);
         join.with_partition_mode(PartitionMode::CollectLeft).build_exec().unwrap()
     };
-    let number = |field: &Arc<Field>| ["c00", "c01", "c02", "c10", "c11", "c12", "mark"].iter().position(|name| name == field.name());
+    let number = |field: &Arc<Field>| {
+        ["c00", "c01", "c02", "c10", "c11", "c12", "mark"].iter().position(|name| name == field.name())
+    };
     let join = Join {
         id: 0,
         kind: case.kind.to_string(),

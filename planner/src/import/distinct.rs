@@ -61,7 +61,8 @@ impl Importer<'_> {
         for argument in aggregate.values.iter().map(|(_, value)| distinct_argument(value)).unique() {
             let values = aggregate.values.iter().filter(|(_, value)| distinct_argument(value) == argument);
             let rows = self.read_subplan(subplan, &stored).plan;
-            let (branch, keys) = self.branch(rows, &stored, &aggregate.keys, argument.as_ref(), values.cloned().collect())?;
+            let (branch, keys) =
+                self.branch(rows, &stored, &aggregate.keys, argument.as_ref(), values.cloned().collect())?;
             joined = Some(match joined {
                 None => (branch, keys),
                 Some((earlier, first_keys)) => {
@@ -97,7 +98,8 @@ impl Importer<'_> {
         let keys = keys.iter().filter_map(|key| own(key.name())).collect_vec();
         let key_columns = keys.iter().map(|key| column(key.name())).collect();
         let Some(argument) = argument.map(rename).transpose()? else {
-            let values = values.into_iter().map(|(field, value)| Ok((field, rename(&value)?))).collect::<Result<_>>()?;
+            let values =
+                values.into_iter().map(|(field, value)| Ok((field, rename(&value)?))).collect::<Result<_>>()?;
             return Ok((whole(keys, values, rows), key_columns));
         };
         let field = self.names.fresh(&argument.to_field(logical_schema(&rows.columns)?.as_ref())?.1);

@@ -122,8 +122,10 @@ impl Importer<'_> {
         self.needs.insert(subplan);
         let Subplan { plan, columns, .. } = &self.subplans[subplan];
         let known = Known::of(plan.as_deref());
-        let base = Estimate { rows: known.rows, columns: columns.iter().map(|name| known.expr(&column(name))).collect() };
-        let read = Read::new(Source::Subplan(subplan), like.iter().map(|field| self.names.fresh(field)).collect(), base);
+        let base =
+            Estimate { rows: known.rows, columns: columns.iter().map(|name| known.expr(&column(name))).collect() };
+        let read =
+            Read::new(Source::Subplan(subplan), like.iter().map(|field| self.names.fresh(field)).collect(), base);
         Imported::all_of(Plan::new(Node::Read(read), vec![]))
     }
 
@@ -247,7 +249,8 @@ impl Importer<'_> {
         let on = left_keys.into_iter().zip(right_keys).collect();
         let node = Join { kind: join.join_type, nulls: join.null_equality, mark, ..Join::inner(on, condition) };
         let sides = [left.columns, right.columns].into_iter().enumerate().filter(|&(side, _)| node.emits(side));
-        let columns = sides.flat_map(|(_, columns)| columns).chain(node.mark.iter().map(|f| f.name().clone())).collect();
+        let columns =
+            sides.flat_map(|(_, columns)| columns).chain(node.mark.iter().map(|f| f.name().clone())).collect();
         Ok(Imported { plan: Plan::new(Node::Join(node), vec![left.plan, right.plan]), columns })
     }
 
@@ -281,7 +284,12 @@ impl Importer<'_> {
         Ok(Imported { plan, columns })
     }
 
-    fn exprs<'e>(&mut self, exprs: impl IntoIterator<Item = &'e Expr>, schema: &DFSchema, columns: &[String]) -> Result<Vec<Expr>> {
+    fn exprs<'e>(
+        &mut self,
+        exprs: impl IntoIterator<Item = &'e Expr>,
+        schema: &DFSchema,
+        columns: &[String],
+    ) -> Result<Vec<Expr>> {
         exprs.into_iter().map(|expr| self.expr(expr, schema, columns)).collect()
     }
 
@@ -292,7 +300,8 @@ impl Importer<'_> {
             Expr::ScalarSubquery(query) if query.outer_ref_columns.is_empty() => {
                 // A second row is all it takes to know that there are too many.
                 let two_rows = Node::Limit { skip: 0, fetch: Some(2) };
-                let subplan = self.subplan(Purpose::Scalar, |importer| Ok(importer.plan(&query.subquery)?.under(two_rows)))?;
+                let subplan =
+                    self.subplan(Purpose::Scalar, |importer| Ok(importer.plan(&query.subquery)?.under(two_rows)))?;
                 self.needs.insert(subplan);
                 let field = Arc::new(query.subquery.schema().field(0).as_ref().clone().with_nullable(true));
                 Ok(Transformed::yes(Expr::Placeholder(Placeholder::new_with_field(scalar_name(subplan), Some(field)))))

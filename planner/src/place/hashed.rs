@@ -57,7 +57,8 @@ impl Hashed {
 
     pub fn shares(&self, sizing: Sizing) -> Vec<Share> {
         let buckets = self.buckets();
-        let sizes = (0..buckets).map(|bucket| self.leaves.iter().map(|leaf| leaf.bytes(bucket..bucket + 1, buckets)).sum());
+        let sizes =
+            (0..buckets).map(|bucket| self.leaves.iter().map(|leaf| leaf.bytes(bucket..bucket + 1, buckets)).sum());
         let sizes: Vec<u64> = sizes.collect();
         let target = sizing.bucket_target(sizes.iter().sum());
         let ordinary = sizes.iter().sorted().nth(buckets / 2).map_or(target, |&median| median.max(target));
@@ -74,7 +75,8 @@ impl Hashed {
         let mut shares = vec![Share { divisible_leaf, ..self.common.clone() }];
         let mut decisions = Vec::new();
         for leaf in &self.leaves {
-            let (buckets, bytes) = (leaf.own_buckets(run.clone(), self.buckets()), leaf.bytes(run.clone(), self.buckets()));
+            let (buckets, bytes) =
+                (leaf.own_buckets(run.clone(), self.buckets()), leaf.bytes(run.clone(), self.buckets()));
             let most = if leaf.divisible { MOST_STRIPES / shares.len() as u64 } else { 1 };
             let count = (bytes.saturating_add(stripe_bytes / 2) / stripe_bytes).clamp(1, most) as u32;
             if count > 1 {
@@ -107,6 +109,9 @@ impl Leaf {
         let keys = self.stage.output.hot_keys.iter().filter(|key| buckets.contains(&key.bucket));
         let keys = keys.map(|key| format!(", key {} has about {} rows", key.text, key.rows)).join("");
         let (stage, bytes, ordinary) = (self.stage.id, ByteSize(bytes), ByteSize(ordinary));
-        format!("bucket {} of {stage} holds {bytes} where {ordinary} is usual{keys}, so {count} tasks share it", buckets.end - 1)
+        format!(
+            "bucket {} of {stage} holds {bytes} where {ordinary} is usual{keys}, so {count} tasks share it",
+            buckets.end - 1
+        )
     }
 }

@@ -69,17 +69,23 @@ impl Placer<'_> {
         let placed = |strategy, reason| Join { placed: Some((strategy, reason)), ..join.clone() };
         match (&build.spread, &probe.spread) {
             _ if self.caution != Caution::None => None,
-            (Spread::Single(share), Spread::Single(_)) if forced == JoinStrategy::Auto && *chosen == Strategy::Broadcast => {
+            (Spread::Single(share), Spread::Single(_))
+                if forced == JoinStrategy::Auto && *chosen == Strategy::Broadcast =>
+            {
                 let join = placed(Strategy::Local, "both sides are in one task".into());
                 Some(self.beside(plan, join, (Arc::clone(&build.plan), share.clone()), probe.clone()))
             }
             (Spread::Hashed(left), Spread::Hashed(right))
                 if forced != JoinStrategy::Broadcast
                     && aligned(join, left, right)
-                    && !self.sizing.is_too_coarse(left.buckets().min(right.buckets()), build.plan.estimate().bytes()) =>
+                    && !self
+                        .sizing
+                        .is_too_coarse(left.buckets().min(right.buckets()), build.plan.estimate().bytes()) =>
             {
-                let reason = if *chosen == Strategy::Partitioned { reason } else { "both sides are hashed by its keys already" };
-                let sides = [(build, left), (probe, right)].map(|(side, hashed)| (Arc::clone(&side.plan), hashed.clone()));
+                let reason =
+                    if *chosen == Strategy::Partitioned { reason } else { "both sides are hashed by its keys already" };
+                let sides =
+                    [(build, left), (probe, right)].map(|(side, hashed)| (Arc::clone(&side.plan), hashed.clone()));
                 Some(self.zip(plan, placed(Strategy::Partitioned, reason.into()), sides))
             }
             _ => None,
@@ -94,7 +100,9 @@ impl Placer<'_> {
 
     fn broadcast(&mut self, plan: &Plan, mut join: Join, build: (PlanRef, Share), probe: Pipeline) -> Pipeline {
         let needs_finishing = emits_build_rows(join.kind);
-        if let (Spread::Single(_), JoinStrategy::Auto, Some((strategy, _))) = (&probe.spread, self.settings.join_strategy, &mut join.placed) {
+        if let (Spread::Single(_), JoinStrategy::Auto, Some((strategy, _))) =
+            (&probe.spread, self.settings.join_strategy, &mut join.placed)
+        {
             *strategy = Strategy::Local;
             return self.beside(plan, join, build, probe);
         }
@@ -161,6 +169,7 @@ impl Placer<'_> {
 
 /// Whether the two sides are hashed by the same pairs of the join's keys, in the same order.
 fn aligned(join: &Join, left: &Hashed, right: &Hashed) -> bool {
-    let paired = |(left, right): (&Vec<Expr>, &Vec<Expr>)| join.on.iter().any(|(l, r)| left.contains(l) && right.contains(r));
+    let paired =
+        |(left, right): (&Vec<Expr>, &Vec<Expr>)| join.on.iter().any(|(l, r)| left.contains(l) && right.contains(r));
     left.keys.len() == right.keys.len() && left.keys.iter().zip(&right.keys).all(paired)
 }

@@ -78,7 +78,17 @@ pub(crate) struct Placer<'a> {
 impl<'a> Placer<'a> {
     pub fn new(settings: &'a Settings, cluster: Cluster, lowering: &'a Lowering, caution: Caution) -> Self {
         let sizing = Sizing::new(settings, cluster);
-        Self { settings, cluster, lowering, sizing, caution, sample_above: u64::MAX, next_id: 0, deferred: false, cuts: Vec::new() }
+        Self {
+            settings,
+            cluster,
+            lowering,
+            sizing,
+            caution,
+            sample_above: u64::MAX,
+            next_id: 0,
+            deferred: false,
+            cuts: Vec::new(),
+        }
     }
 
     /// The stages that could start. If the plan can run whole, that is the one cut, and it ends in `exchange`.
@@ -114,11 +124,17 @@ impl<'a> Placer<'a> {
         let Some(input) = self.place(&plan.inputs[0])? else { return Ok(None) };
         // Each task sorts or limits its own rows first, and keeps all that could be among the final ones.
         let first_pass = match (&plan.node, &input.spread) {
-            (_, Spread::Single(_)) | (Node::Filter(_) | Node::Compute(_), _) => return Ok(Some(self.extend(plan, input))),
+            (_, Spread::Single(_)) | (Node::Filter(_) | Node::Compute(_), _) => {
+                return Ok(Some(self.extend(plan, input)));
+            }
             (Node::Aggregate(aggregate), _) => return Ok(self.aggregate(plan, aggregate, input)),
-            (Node::Sort { keys, fetch: None }, _) if self.sorts_in_ranges(&plan.inputs[0]) => return self.sort_in_ranges(plan, keys, input),
+            (Node::Sort { keys, fetch: None }, _) if self.sorts_in_ranges(&plan.inputs[0]) => {
+                return self.sort_in_ranges(plan, keys, input);
+            }
             (sort @ Node::Sort { fetch: Some(_), .. }, _) => Some(sort.clone()),
-            (&Node::Limit { skip, fetch: Some(fetch) }, _) => Some(Node::Limit { skip: 0, fetch: Some(skip.saturating_add(fetch)) }),
+            (&Node::Limit { skip, fetch: Some(fetch) }, _) => {
+                Some(Node::Limit { skip: 0, fetch: Some(skip.saturating_add(fetch)) })
+            }
             _ => None,
         };
         let below = match first_pass {
@@ -141,7 +157,16 @@ impl<'a> Placer<'a> {
     fn cut(&mut self, at: &PlanRef, pipeline: Pipeline, exchange: Exchange, keys: Vec<Expr>) -> &mut Cut {
         let buckets = if keys.is_empty() { 1 } else { self.sizing.buckets(pipeline.plan.estimate().bytes()) };
         let deferred = self.deferred && exchange != Exchange::Sample;
-        self.cuts.push_mut(Cut { at: Arc::clone(at), pipeline, exchange, keys, buckets, ranges: None, scale: 1.0, deferred })
+        self.cuts.push_mut(Cut {
+            at: Arc::clone(at),
+            pipeline,
+            exchange,
+            keys,
+            buckets,
+            ranges: None,
+            scale: 1.0,
+            deferred,
+        })
     }
 
     fn ids(&mut self, count: usize) -> u32 {
@@ -178,7 +203,8 @@ impl<'a> Placer<'a> {
                 }
             }
             Source::Finished { stage, .. } => {
-                let share = |input| Share { stages: [&common.stages[..], &[(placed.id, input)]].concat(), ..Share::default() };
+                let share =
+                    |input| Share { stages: [&common.stages[..], &[(placed.id, input)]].concat(), ..Share::default() };
                 if stage.exchange == Exchange::Gather || self.sizing.is_little(stage.output.bytes()) {
                     Spread::Single(share(stage.whole()))
                 } else if let Some(hashed) = self.by_buckets(plan) {
@@ -233,7 +259,8 @@ impl<'a> Placer<'a> {
     fn union(&mut self, plan: &Plan) -> Result<Option<Pipeline>> {
         let branches: Vec<_> = plan.inputs.iter().map(|input| self.place(input)).try_collect()?;
         let Some(branches) = branches.into_iter().collect::<Option<Vec<_>>>() else { return Ok(None) };
-        let (plans, spreads): (Vec<_>, Vec<_>) = branches.into_iter().map(|branch| (branch.plan, branch.spread)).unzip();
+        let (plans, spreads): (Vec<_>, Vec<_>) =
+            branches.into_iter().map(|branch| (branch.plan, branch.spread)).unzip();
         let plan = plan.placed(self.ids(1), plan.node.clone(), plans);
         let all_single = spreads.iter().all(|spread| matches!(spread, Spread::Single(_)));
         let mut shares = Vec::new();
@@ -258,7 +285,9 @@ impl<'a> Placer<'a> {
             let needs = if index == 0 { &library.needs } else { &Needs::AllRows };
             let fits = input.estimate().bytes() <= memory_limit(self.cluster);
             match (needs, &pipeline.spread) {
-                (Needs::AllRows, Spread::Single(share)) if matches!(spread, Spread::Single(_)) => spread.add_inputs(share),
+                (Needs::AllRows, Spread::Single(share)) if matches!(spread, Spread::Single(_)) => {
+                    spread.add_inputs(share)
+                }
                 (Needs::AllRows, _) => {
                     match self.whole(input, fits && index > 0) {
                         Some((whole, share)) => {

@@ -32,7 +32,11 @@ impl Placer<'_> {
         }
         let middle = |part: usize| splits[(2 * part + 1) * splits.len() / (2 * SAMPLED_SPLITS)].clone();
         let sampled: Arc<[Split]> = (0..SAMPLED_SPLITS).map(middle).collect();
-        let source = Source::Table { name: name.clone(), table: Arc::clone(table), splits: Arc::new(OnceLock::from(Arc::clone(&sampled))) };
+        let source = Source::Table {
+            name: name.clone(),
+            table: Arc::clone(table),
+            splits: Arc::new(OnceLock::from(Arc::clone(&sampled))),
+        };
         let mut base = read.base.as_ref().clone();
         base.rows = sampled.iter().map(|split| split.rows as f64).sum();
         let scale = splits.iter().map(|split| split.rows as f64).sum::<f64>() / base.rows.max(1.0);
@@ -48,7 +52,12 @@ impl Placer<'_> {
     }
 
     /// Takes the next step towards sorting in ranges: store the input, sample its keys, divide it, or sort each range.
-    pub(super) fn sort_in_ranges(&mut self, plan: &Plan, keys: &[SortExpr], input: Pipeline) -> Result<Option<Pipeline>> {
+    pub(super) fn sort_in_ranges(
+        &mut self,
+        plan: &Plan,
+        keys: &[SortExpr],
+        input: Pipeline,
+    ) -> Result<Option<Pipeline>> {
         let at = &plan.inputs[0];
         let exprs = keys.iter().map(|key| key.expr.clone()).collect_vec();
         match at.finished().zip(at.as_read()) {
@@ -56,12 +65,14 @@ impl Placer<'_> {
             Some((stage, _)) if stage.exchange == Exchange::Range => return Ok(Some(self.extend(plan, input))),
             Some((_, Read { sample: Some(Sample::Keys(sample)), .. })) => {
                 let cut = self.cut(at, input, Exchange::Range, exprs);
-                cut.ranges = Some(Ranges::from_sample(&keys.iter().map(sort_options).collect_vec(), sample, cut.buckets)?);
+                cut.ranges =
+                    Some(Ranges::from_sample(&keys.iter().map(sort_options).collect_vec(), sample, cut.buckets)?);
             }
             Some((stage, read)) => {
                 let (leaf, mut share) = self.leaf(at, read, false);
                 let every = |count: u64| Stripe { index: 0, count: count.clamp(1, u32::MAX.into()) as u32 };
-                let (blocks, buckets) = (every(stage.output.rows / SAMPLED_ROWS), stage.output.bucket_bytes.len() as u32);
+                let (blocks, buckets) =
+                    (every(stage.output.rows / SAMPLED_ROWS), stage.output.bucket_bytes.len() as u32);
                 share.stages.push((leaf.id, Input::Buckets(stage.id, 0..buckets, Some(blocks))));
                 share.rows = Some((leaf.id, every(stage.output.rows / u64::from(blocks.count) / SAMPLED_KEYS)));
                 let schema = logical_schema(&at.columns)?;
@@ -69,7 +80,8 @@ impl Placer<'_> {
                     Ok(Arc::new(Field::new(format!("sort key {index}"), expr.get_type(&schema)?, true)))
                 };
                 let fields: Vec<_> = exprs.iter().enumerate().map(field).try_collect()?;
-                let compute = Plan::emitting(Node::Compute(fields.iter().cloned().zip(exprs).collect()), vec![leaf], fields);
+                let compute =
+                    Plan::emitting(Node::Compute(fields.iter().cloned().zip(exprs).collect()), vec![leaf], fields);
                 self.cut(at, Pipeline { plan: compute, spread: Spread::Single(share) }, Exchange::Sample, Vec::new());
             }
         }

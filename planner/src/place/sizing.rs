@@ -24,7 +24,11 @@ pub(crate) struct Sizing {
 
 impl Sizing {
     pub fn new(settings: &Settings, cluster: Cluster) -> Self {
-        Self { cluster, task_bytes: Some(settings.task_bytes).filter(|&bytes| bytes > 0), splits_skew: settings.allows(Rule::SplitSkew) }
+        Self {
+            cluster,
+            task_bytes: Some(settings.task_bytes).filter(|&bytes| bytes > 0),
+            splits_skew: settings.allows(Rule::SplitSkew),
+        }
     }
 
     pub fn is_little(self, bytes: u64) -> bool {
@@ -44,7 +48,8 @@ impl Sizing {
 
     /// Whether a table of one bucket's rows would crowd a slot's memory, and more buckets would help.
     pub fn is_too_coarse(self, buckets: usize, build_bytes: f64) -> bool {
-        build_bytes / buckets as f64 > (self.cluster.slot_memory / 8) as f64 && buckets < self.buckets(build_bytes) as usize
+        build_bytes / buckets as f64 > (self.cluster.slot_memory / 8) as f64
+            && buckets < self.buckets(build_bytes) as usize
     }
 
     /// Making a pair costs about as much as reading eight bytes from the shuffle tier.

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use collet_storage::Split;
 use collet_proto::wire::Stripe;
+use collet_storage::Split;
 
 use super::{Hashed, Sizing};
 use crate::stage::Input;

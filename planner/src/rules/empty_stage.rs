@@ -17,7 +17,8 @@ pub(crate) fn skip(plan: &PlanRef, changes: &mut Vec<String>) -> Result<PlanRef>
     changes.push(format!("{stage} has no rows, so {} has none", plan.node));
     let schema = Arc::new(DFSchema::try_from(schema_of(plan.columns.iter().cloned()))?);
     let nothing = Arc::new(LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema }));
-    let library = Library { plan: nothing, input_columns: Vec::new(), fields: plan.columns.clone(), needs: Needs::AllRows };
+    let library =
+        Library { plan: nothing, input_columns: Vec::new(), fields: plan.columns.clone(), needs: Needs::AllRows };
     Ok(Plan::new(Node::Library(library), Vec::new()))
 }
 

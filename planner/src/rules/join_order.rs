@@ -35,7 +35,8 @@ pub(crate) fn reorder(plan: &PlanRef, changes: &mut Vec<String>) -> Result<PlanR
     let graph = Graph::new(reordered, conditions);
     let (current, best) = (graph.evaluate(&written), graph.search());
     if best.cost < CLEAR_GAIN * current.cost {
-        let [from, to] = [&current, &best].map(|order| format!("{} at a cost of {:.0}", graph.show(&order.tree), order.cost));
+        let [from, to] =
+            [&current, &best].map(|order| format!("{} at a cost of {:.0}", graph.show(&order.tree), order.cost));
         changes.push(format!("{from} becomes {to}"));
         return Ok(graph.build(&best.tree, &mut Vec::new()).0);
     }
@@ -95,7 +96,8 @@ impl Graph {
         let known = Known::of(relations.iter().map(AsRef::as_ref));
         let mut graph = Self { relations, classes: Vec::new(), conditions: Vec::new() };
         for condition in conditions {
-            let member = |expr: &Expr| Some((graph.relations.iter().position(|plan| plan.supplies(expr))?, expr.clone()));
+            let member =
+                |expr: &Expr| Some((graph.relations.iter().position(|plan| plan.supplies(expr))?, expr.clone()));
             match equality(&condition).and_then(|(left, right)| member(left).zip(member(right))) {
                 Some((left, right)) if left.0 != right.0 => {
                     let touched = graph.classes.extract_if(.., |class| class.contains(&left) || class.contains(&right));
@@ -112,20 +114,25 @@ impl Graph {
     }
 
     fn set_of(&self, expr: &Expr) -> Set {
-        let owners = expr.column_refs().into_iter().filter_map(|c| self.relations.iter().position(|plan| plan.has(&c.name)));
+        let owners =
+            expr.column_refs().into_iter().filter_map(|c| self.relations.iter().position(|plan| plan.has(&c.name)));
         owners.fold(0, |set, relation| set | 1 << relation)
     }
 
     fn relation(&self, index: usize) -> Order {
         let known = Known::of([self.relations[index].as_ref()]);
-        let key = |class: &Vec<(usize, Expr)>| class.iter().find(|member| member.0 == index).map(|member| known.expr(&member.1));
+        let key = |class: &Vec<(usize, Expr)>| {
+            class.iter().find(|member| member.0 == index).map(|member| known.expr(&member.1))
+        };
         let keys = self.classes.iter().map(key).collect();
         Order { set: 1 << index, tree: Rc::new(Tree::Relation(index)), rows: known.rows, cost: 0.0, keys }
     }
 
     /// The conditions that can first be checked when these two sets are joined.
     fn conditions_between(&self, left: Set, right: Set) -> impl Iterator<Item = &(Expr, Set, f64)> {
-        self.conditions.iter().filter(move |(_, set, _)| set & !(left | right) == 0 && set & left != 0 && set & right != 0)
+        self.conditions
+            .iter()
+            .filter(move |(_, set, _)| set & !(left | right) == 0 && set & left != 0 && set & right != 0)
     }
 
     fn are_connected(&self, left: &Order, right: &Order) -> bool {
@@ -140,7 +147,8 @@ impl Graph {
         let keys = pairs().map(|(l, r)| if l.is_some() && r.is_some() { met.next() } else { l.or(*r) }).collect();
         let matches = (left.rows * right.rows * share).min(1e30);
         let kept: f64 = self.conditions_between(left.set, right.set).map(|(.., share)| share).product();
-        let cost = left.cost + right.cost + BUILD_COST * left.rows.min(right.rows) + left.rows.max(right.rows) + matches;
+        let cost =
+            left.cost + right.cost + BUILD_COST * left.rows.min(right.rows) + left.rows.max(right.rows) + matches;
         let tree = Rc::new(Tree::Join(Rc::clone(&left.tree), Rc::clone(&right.tree)));
         Order { set: left.set | right.set, tree, rows: (matches * kept).max(1.0), cost, keys }
     }
@@ -207,14 +215,19 @@ impl Graph {
             Tree::Relation(index) => {
                 // Two members of a class in one relation must be compared here, since each join compares just one.
                 let members = self.classes.iter().map(|class| class.iter().filter(|member| member.0 == *index));
-                let equal = members.flat_map(|members| members.tuple_windows().map(|(a, b)| a.1.clone().eq(b.1.clone())));
+                let equal =
+                    members.flat_map(|members| members.tuple_windows().map(|(a, b)| a.1.clone().eq(b.1.clone())));
                 let plan = PlanRef::clone(&self.relations[*index]);
-                let filtered = conjunction(equal).map(|filter| Plan::new(Node::Filter(filter), vec![PlanRef::clone(&plan)]));
+                let filtered =
+                    conjunction(equal).map(|filter| Plan::new(Node::Filter(filter), vec![PlanRef::clone(&plan)]));
                 return (filtered.unwrap_or(plan), 1 << index);
             }
         };
-        let member = |class: &[(usize, Expr)], set: Set| class.iter().find(|member| set >> member.0 & 1 == 1).map(|m| m.1.clone());
-        let mut on = self.classes.iter().filter_map(|class| member(class, left.1).zip(member(class, right.1))).collect_vec();
+        let member = |class: &[(usize, Expr)], set: Set| {
+            class.iter().find(|member| set >> member.0 & 1 == 1).map(|m| m.1.clone())
+        };
+        let mut on =
+            self.classes.iter().filter_map(|class| member(class, left.1).zip(member(class, right.1))).collect_vec();
         let mut rest = Vec::new();
         for (index, (condition, set, _)) in self.conditions.iter().enumerate() {
             if set & !(left.1 | right.1) != 0 || placed.contains(&index) {
@@ -232,7 +245,9 @@ impl Graph {
 
     fn show(&self, tree: &Tree) -> String {
         match tree {
-            Tree::Relation(index) => self.relations[*index].reads().next().map_or("rows".into(), |read| read.source.to_string()),
+            Tree::Relation(index) => {
+                self.relations[*index].reads().next().map_or("rows".into(), |read| read.source.to_string())
+            }
             Tree::Join(left, right) => format!("({}, {})", self.show(left), self.show(right)),
         }
     }

@@ -30,7 +30,13 @@ pub(crate) fn memory_limit(cluster: Cluster) -> f64 {
 }
 
 /// The strategy, and the reason for it.
-pub(crate) fn choose(join: &Join, build: &Plan, probe: &Plan, settings: &Settings, cluster: Cluster) -> (Strategy, String) {
+pub(crate) fn choose(
+    join: &Join,
+    build: &Plan,
+    probe: &Plan,
+    settings: &Settings,
+    cluster: Cluster,
+) -> (Strategy, String) {
     if join.on.is_empty() {
         return (Strategy::Broadcast, "no key to partition by".into());
     }
@@ -43,7 +49,10 @@ pub(crate) fn choose(join: &Join, build: &Plan, probe: &Plan, settings: &Setting
     let (bytes, size) = match build.finished() {
         Some(stage) if stage.measured && settings.allows(Rule::JoinStrategy) => {
             let (measured, estimated) = (stage.output.bytes() as f64, ByteSize(stage.estimated_bytes));
-            (measured, format!("{}: build side estimated at {estimated}, measured {}", Rule::JoinStrategy, show(measured)))
+            (
+                measured,
+                format!("{}: build side estimated at {estimated}, measured {}", Rule::JoinStrategy, show(measured)),
+            )
         }
         stage => {
             let estimated = stage.map_or(build.estimate().bytes(), |stage| stage.estimated_bytes as f64);
@@ -59,7 +68,8 @@ pub(crate) fn choose(join: &Join, build: &Plan, probe: &Plan, settings: &Setting
         let pays = probe.estimate().bytes() / f64::from(cluster.executors.saturating_sub(1));
         fits.min(pays.max(ALWAYS_BROADCAST_BYTES))
     };
-    let (strategy, relation) = if bytes <= limit { (Strategy::Broadcast, "within") } else { (Strategy::Partitioned, "over") };
+    let (strategy, relation) =
+        if bytes <= limit { (Strategy::Broadcast, "within") } else { (Strategy::Partitioned, "over") };
     (strategy, format!("{size}, {relation} the limit of {}", show(limit)))
 }
 
@@ -67,7 +77,10 @@ pub(crate) fn choose(join: &Join, build: &Plan, probe: &Plan, settings: &Setting
 pub(crate) fn has_room(build: &Plan, probe: &Plan, cluster: Cluster) -> bool {
     let held = |plan: &Plan| -> f64 {
         let reads = plan.nodes().into_iter().filter(|node| node.as_read().is_some_and(|read| read.broadcast));
-        reads.filter_map(Plan::finished).map(|stage| stage.output.bytes() as f64 + INDEX_BYTES * stage.output.rows as f64).sum()
+        reads
+            .filter_map(Plan::finished)
+            .map(|stage| stage.output.bytes() as f64 + INDEX_BYTES * stage.output.rows as f64)
+            .sum()
     };
     held(probe) == 0.0 || held(probe) + held(build) <= 2.0 * memory_limit(cluster)
 }

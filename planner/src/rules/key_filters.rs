@@ -25,13 +25,16 @@ pub(crate) fn push(plan: &PlanRef, source_bytes: f64) -> Result<PlanRef> {
 
 fn descend(plan: &PlanRef, filters: Vec<KeyFilter>, source_bytes: f64) -> Result<PlanRef> {
     if let Node::Read(read) = &plan.node {
-        return Ok(attach(read, filters, source_bytes).map_or_else(|| Arc::clone(plan), |read| plan.with(Node::Read(read), vec![])));
+        return Ok(attach(read, filters, source_bytes)
+            .map_or_else(|| Arc::clone(plan), |read| plan.with(Node::Read(read), vec![])));
     }
     let mut index = 0;
     plan.map_inputs(|input| {
         let mut below = Vec::new();
         for filter in &filters {
-            below.extend(keys_below(plan, index, &filter.key)?.into_iter().map(|key| KeyFilter { key, ..filter.clone() }));
+            below.extend(
+                keys_below(plan, index, &filter.key)?.into_iter().map(|key| KeyFilter { key, ..filter.clone() }),
+            );
         }
         if let Node::Join(join) = &plan.node
             && !join.keeps_unmatched(index)
@@ -70,7 +73,9 @@ fn passes_through(plan: &Plan, index: usize, key: &Expr) -> bool {
 fn keys_below(plan: &Plan, index: usize, key: &Expr) -> Result<Vec<Expr>> {
     let same = passes_through(plan, index, key).then(|| key.clone());
     Ok(match &plan.node {
-        Node::Filter(_) | Node::Compute(_) | Node::Aggregate(_) | Node::Sort { fetch: None, .. } => Vec::from_iter(same),
+        Node::Filter(_) | Node::Compute(_) | Node::Aggregate(_) | Node::Sort { fetch: None, .. } => {
+            Vec::from_iter(same)
+        }
         Node::Join(join) => {
             let partners = key_pairs(join, index).into_iter().filter(|(_, other)| other == key);
             same.into_iter().chain(partners.map(|(partner, _)| partner)).collect()
@@ -94,7 +99,8 @@ fn keys_below(plan: &Plan, index: usize, key: &Expr) -> Result<Vec<Expr>> {
 /// A filter on `target` for each finished stage that holds every value which `key` takes in `plan`, NULL aside.
 fn sources(plan: &Plan, key: &Expr, target: &Expr) -> Vec<KeyFilter> {
     if let Node::Read(Read { source: Source::Finished { stage, .. }, fields, base, .. }) = &plan.node {
-        let (source, source_fields, values) = (Arc::clone(stage), Arc::clone(fields), Known::new(fields, base).expr(key));
+        let (source, source_fields, values) =
+            (Arc::clone(stage), Arc::clone(fields), Known::new(fields, base).expr(key));
         return vec![KeyFilter { key: target.clone(), source, source_fields, source_key: key.clone(), values }];
     }
     let mut found = Vec::new();

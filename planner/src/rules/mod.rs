@@ -5,7 +5,9 @@ pub(crate) mod join_order;
 pub(crate) mod join_strategy;
 pub(crate) mod key_filters;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumString, strum::VariantNames)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumString, strum::VariantNames,
+)]
 #[strum(serialize_all = "snake_case", ascii_case_insensitive)]
 pub enum Rule {
     /// Orders inner joins by estimated cost, before the first stage.
@@ -39,6 +41,9 @@ pub enum Rule {
 impl Rule {
     /// Whether `collet.adaptive = false` switches the rule off.
     pub(crate) fn needs_measurements(self) -> bool {
-        !matches!(self, Self::JoinOrder | Self::SharedSubplan | Self::EarlyLimit | Self::MemoryFallback | Self::SpreadDistinct)
+        !matches!(
+            self,
+            Self::JoinOrder | Self::SharedSubplan | Self::EarlyLimit | Self::MemoryFallback | Self::SpreadDistinct
+        )
     }
 }

@@ -1,5 +1,7 @@
 //! What is written comes back, in order, wherever the node is and wherever it keeps the blocks.
 
+use collet_proto::wire::{ShuffleInput, Stripe};
+use crate::ShuffleError;
 use std::ops::Range;
 
 use arrow::array::RecordBatch;
@@ -192,7 +194,7 @@ async fn stripes_share_out_the_blocks_and_each_checks_the_whole_count() {
             writer.finish().await.unwrap();
             let read = async |index, rows: i64| {
                 let whole = input(&[(address, attempt(1, 0, task))], 0..1, rows as u64);
-                let stripe = ShuffleInput { blocks: Some(collet_proto::wire::Stripe { index, count: 2 }), ..whole };
+                let stripe = ShuffleInput { blocks: Some(Stripe { index, count: 2 }), ..whole };
                 let blocks = node.client.read(stripe, numbers(0).schema());
                 blocks.map_ok(|batch| batch.num_rows() as i64).try_collect::<Vec<_>>().await
             };

@@ -148,3 +148,8 @@ async fn written_join_order() {
 async fn spill_forced() {
     check(Mode::Spill).await;
 }
+
+#[tokio::test]
+async fn rules_off() {
+    check(Mode::RulesOff).await;
+}

@@ -40,10 +40,24 @@ pub enum Event {
     Joined(NodeId, wire::Hello),
     Heartbeat(NodeId, wire::Usage),
     Left(NodeId),
-    Reported { executor: NodeId, attempt: AttemptId, outcome: Result<wire::Output, TaskError> },
-    Submitted { query: QueryId, sql: String, at: SystemTime, worker_wait: Duration },
+    Reported {
+        executor: NodeId,
+        attempt: AttemptId,
+        outcome: Result<wire::Output, TaskError>,
+    },
+    Submitted {
+        query: QueryId,
+        sql: String,
+        at: SystemTime,
+        worker_wait: Duration,
+    },
     /// The answer to [`Notice::Plan`].
-    Planned { query: QueryId, epoch: u32, stages: Vec<Stage>, unneeded: Vec<StageId> },
+    Planned {
+        query: QueryId,
+        epoch: u32,
+        stages: Vec<Stage>,
+        unneeded: Vec<StageId>,
+    },
     /// The client has read a [`Notice::Rows`] to its end.
     Consumed(QueryId),
     Failed(QueryId, Failure),
@@ -61,7 +75,11 @@ pub enum Action {
 /// What the scheduler tells the part of the coordinator that plans one query and talks to its client.
 #[derive(Debug)]
 pub enum Notice {
-    Plan { epoch: u32, cluster: Cluster, sealed: Vec<Sealed> },
+    Plan {
+        epoch: u32,
+        cluster: Cluster,
+        sealed: Vec<Sealed>,
+    },
     /// The next part of the result.
     Rows(Piece),
     Ended(Result<Arc<QueryRecord>, Failure>),
@@ -86,6 +104,7 @@ pub struct Scheduler {
     nodes: Nodes,
     queries: BTreeMap<QueryId, Query>,
     history: History,
+    turns: u64,
     actions: Vec<Action>,
 }
 
@@ -94,7 +113,8 @@ impl Scheduler {
     pub fn step(&mut self, now: Instant, event: Event) -> Vec<Action> {
         match event {
             Event::Joined(id, hello) => {
-                let node = Node { hello, usage: wire::Usage::default(), running: [].into(), alone: None, last_heard: now };
+                let node =
+                    Node { hello, usage: wire::Usage::default(), running: [].into(), alone: None, last_heard: now };
                 self.nodes.all.insert(id, node);
             }
             Event::Heartbeat(id, usage) => {
@@ -103,7 +123,8 @@ impl Scheduler {
             Event::Left(node) => self.lose(now, node),
             Event::Reported { executor, attempt, outcome } => self.take_report(now, executor, attempt, outcome),
             Event::Submitted { query: id, sql, at, worker_wait } => {
-                let record = QueryRecord { id, sql, started_at: at, span: Span::start(now), error: None, stages: Vec::new() };
+                let record =
+                    QueryRecord { id, sql, started_at: at, span: Span::start(now), error: None, stages: Vec::new() };
                 self.queries.insert(id, Query::new(record, worker_wait));
             }
             Event::Planned { query, epoch, stages, unneeded } => self.take_plan(now, query, epoch, stages, &unneeded),
@@ -136,13 +157,16 @@ impl Scheduler {
     fn wait_for(&mut self, now: Instant, role: Role) {
         let mut expired = Vec::new();
         // A query that has only its result left to send needs no executor.
-        for (&id, query) in self.queries.iter_mut().filter(|(_, query)| query.wants_planning() || query.pending_tasks() > 0) {
+        for (&id, query) in
+            self.queries.iter_mut().filter(|(_, query)| query.wants_planning() || query.pending_tasks() > 0)
+        {
             if now.saturating_duration_since(*query.lacking_workers_since.get_or_insert(now)) >= query.worker_wait {
                 expired.push((id, query.worker_wait.as_secs()));
             }
         }
         for (id, seconds) in expired {
-            let failure = if role == Role::Executor { Failure::NoExecutor(seconds) } else { Failure::NoShuffleNode(seconds) };
+            let failure =
+                if role == Role::Executor { Failure::NoExecutor(seconds) } else { Failure::NoShuffleNode(seconds) };
             self.end(now, id, State::Failed, Some(failure));
         }
     }
@@ -166,16 +190,21 @@ impl Scheduler {
         while self.launch_one(now, slots).is_some() {}
     }
 
-    /// Starts a task of the query that has the fewest running.
+    /// Starts a task of the query that has the fewest running, and among those has waited longest.
     fn launch_one(&mut self, now: Instant, slots: usize) -> Option<()> {
         let ready = self.queries.values_mut().filter_map(|query| Some((query.next_task(window(slots))?, query)));
-        let ((stage, index), query) = ready.min_by_key(|(_, query)| (query.running_tasks, query.record.started_at))?;
+        let ((stage, index), query) = ready.min_by_key(|(_, query)| (query.running_tasks, query.last_turn))?;
         // A queued task fills its executor's waits for I/O. Near the end it would only keep another executor idle.
         let alone = query.stages[&stage].runs_alone(index);
-        let executor = if alone { self.nodes.idle_executor() } else { self.nodes.executor_with_room(query.pending_tasks() > slots) }?;
+        let executor = if alone {
+            self.nodes.idle_executor()
+        } else {
+            self.nodes.executor_with_room(query.pending_tasks() > slots)
+        }?;
         let output = self.nodes.next_output_node()?;
         let attempt = query.stages.get_mut(&stage)?.launch(now, index, executor, output.clone());
-        query.running_tasks += 1;
+        self.turns += 1;
+        (query.running_tasks, query.last_turn) = (query.running_tasks + 1, self.turns);
         let node = self.nodes.all.get_mut(&executor)?;
         node.running.insert(attempt);
         node.alone = alone.then_some(attempt);
@@ -184,16 +213,25 @@ impl Scheduler {
     }
 
     fn take_plan(&mut self, now: Instant, id: QueryId, epoch: u32, stages: Vec<Stage>, unneeded: &[StageId]) {
-        let Some(query) = self.queries.get_mut(&id).filter(|query| query.planning && query.epoch == epoch) else { return };
+        let Some(query) = self.queries.get_mut(&id).filter(|query| query.planning && query.epoch == epoch) else {
+            return;
+        };
         query.planning = false;
         query.stages.extend(stages.into_iter().map(|stage| (stage.id, StageRun::new(id, stage, now))));
         for stage in unneeded {
             query.stages.entry(*stage).and_modify(|run| run.released = true);
         }
-        let stuck = query.sealed.is_empty() && query.result().is_none() && query.stages.values().all(|run| !run.record.span.is_running());
+        let stuck = query.sealed.is_empty()
+            && query.result().is_none()
+            && query.stages.values().all(|run| !run.record.span.is_running());
         unneeded.iter().for_each(|&stage| self.release(Role::Shuffle, Scope::Stage(id, stage)));
         if stuck {
-            self.end(now, id, State::Failed, Some(Failure::Task(TaskError::Bug("the planner found no next stage".into()))));
+            self.end(
+                now,
+                id,
+                State::Failed,
+                Some(Failure::Task(TaskError::Bug("the planner found no next stage".into()))),
+            );
         }
     }
 
@@ -201,13 +239,21 @@ impl Scheduler {
         self.queries.get_mut(&attempt.task.query)?.stages.get_mut(&attempt.task.stage)
     }
 
-    fn take_report(&mut self, now: Instant, executor: NodeId, attempt: AttemptId, outcome: Result<wire::Output, TaskError>) {
+    fn take_report(
+        &mut self,
+        now: Instant,
+        executor: NodeId,
+        attempt: AttemptId,
+        outcome: Result<wire::Output, TaskError>,
+    ) {
         if self.nodes.all.get_mut(&executor).is_some_and(|node| node.running.remove(&attempt)) {
             self.queries.entry(attempt.task.query).and_modify(|query| query.running_tasks -= 1);
         }
         match (self.stage_of(attempt).and_then(|stage| stage.state_of(attempt)), outcome) {
             (Some(State::Running), Ok(wire::Output { oversized: true, work, .. })) => {
-                self.stage_of(attempt).into_iter().for_each(|run| run.set_aside(now, attempt, work.unwrap_or_default()));
+                self.stage_of(attempt)
+                    .into_iter()
+                    .for_each(|run| run.set_aside(now, attempt, work.unwrap_or_default()));
                 self.release(Role::Shuffle, Scope::Attempt(attempt));
             }
             (Some(State::Running), Ok(output)) => self.commit(now, attempt, output),
@@ -221,7 +267,9 @@ impl Scheduler {
             },
             // A repeated report from the winner, whose output is in use.
             (Some(State::Finished), _) => {}
-            (Some(State::Failed | State::Cancelled | State::Split) | None, _) => self.release(Role::Shuffle, Scope::Attempt(attempt)),
+            (Some(State::Failed | State::Cancelled | State::Split) | None, _) => {
+                self.release(Role::Shuffle, Scope::Attempt(attempt))
+            }
         }
     }
 
@@ -258,7 +306,9 @@ impl Scheduler {
         run.abandon(now, attempt);
         run.released = true;
         let running = run.end(now, State::Failed);
-        self.queries.entry(id).and_modify(|query| query.sealed.push(Sealed { stage, output: Err(error), pieces: Vec::new() }));
+        self.queries
+            .entry(id)
+            .and_modify(|query| query.sealed.push(Sealed { stage, output: Err(error), pieces: Vec::new() }));
         self.cancel(running);
         self.release(Role::Executor, Scope::Stage(id, stage));
         self.release(Role::Shuffle, Scope::Stage(id, stage));
@@ -266,7 +316,9 @@ impl Scheduler {
 
     /// `failure` ends the query if the task has no attempts left.
     fn retry(&mut self, now: Instant, attempt: AttemptId, failure: Failure) {
-        let Some(run) = self.stage_of(attempt).filter(|run| run.state_of(attempt) == Some(State::Running)) else { return };
+        let Some(run) = self.stage_of(attempt).filter(|run| run.state_of(attempt) == Some(State::Running)) else {
+            return;
+        };
         if run.abandon(now, attempt) >= MOST_ATTEMPTS {
             self.end(now, attempt.task.query, State::Failed, Some(failure));
         } else {
@@ -292,7 +344,8 @@ impl Scheduler {
         for attempt in &lost {
             self.queries.entry(attempt.task.query).and_modify(|query| query.running_tasks -= 1);
         }
-        let writing: Vec<_> = self.queries.values().flat_map(|query| query.stages.values()).flat_map(|run| run.writing_to(id)).collect();
+        let writing: Vec<_> =
+            self.queries.values().flat_map(|query| query.stages.values()).flat_map(|run| run.writing_to(id)).collect();
         lost.extend(writing.iter().map(|&(_, attempt)| attempt));
         self.cancel(writing);
         let ruined = self.queries.iter().filter(|(_, query)| query.stages.values().any(|run| run.depends_on(id)));
@@ -306,18 +359,22 @@ impl Scheduler {
 
     fn end(&mut self, now: Instant, id: QueryId, state: State, failure: Option<Failure>) {
         let Some(mut query) = self.queries.remove(&id) else { return };
-        self.cancel(query.stages.values_mut().flat_map(|run| run.end(now, state)).collect());
-        self.release(Role::Executor, Scope::Query(id));
-        self.release(Role::Shuffle, Scope::Query(id));
+        let running = query.stages.values_mut().flat_map(|run| run.end(now, state)).collect();
         query.record.span.end(now, state);
         query.record.error = failure.as_ref().map(Failure::to_string);
         let record = Arc::new(query.record());
         self.history.push(Arc::clone(&record));
+        // The reader of the result must know why the query ended before it can find the rows gone.
         self.actions.push(Action::Notify(id, Notice::Ended(failure.map_or(Ok(record), Err))));
+        self.cancel(running);
+        self.release(Role::Executor, Scope::Query(id));
+        self.release(Role::Shuffle, Scope::Query(id));
     }
 
     fn cancel(&mut self, attempts: Vec<(NodeId, AttemptId)>) {
-        self.actions.extend(attempts.into_iter().map(|(executor, attempt)| Action::Send(executor, Message::Cancel(attempt.into()))));
+        self.actions.extend(
+            attempts.into_iter().map(|(executor, attempt)| Action::Send(executor, Message::Cancel(attempt.into()))),
+        );
     }
 
     fn release(&mut self, role: Role, scope: Scope) {

@@ -51,7 +51,9 @@ impl Nodes {
     /// The least busy executor that has a free slot, or with `ahead`, one that can queue a task behind its slots.
     pub fn executor_with_room(&self, ahead: bool) -> Option<NodeId> {
         let excess = |node: &Node| node.running.len() as i64 - i64::from(node.hello.slots);
-        let open = self.with_role(Role::Executor).filter(|(_, node)| node.alone.is_none_or(|alone| !node.running.contains(&alone)));
+        let open = self
+            .with_role(Role::Executor)
+            .filter(|(_, node)| node.alone.is_none_or(|alone| !node.running.contains(&alone)));
         let (id, node) = open.min_by_key(|(_, node)| excess(node))?;
         (excess(node) < i64::from(ahead)).then_some(id)
     }
@@ -69,7 +71,8 @@ impl Nodes {
 
     pub fn silent(&self, now: Instant) -> Vec<NodeId> {
         // A worker in this process cannot be gone, and could not rejoin.
-        let is_silent = |node: &Node| node.hello.address != LOCAL && now.saturating_duration_since(node.last_heard) > SILENCE;
+        let is_silent =
+            |node: &Node| node.hello.address != LOCAL && now.saturating_duration_since(node.last_heard) > SILENCE;
         self.all.iter().filter(|(_, node)| is_silent(node)).map(|(&id, _)| id).collect()
     }
 }

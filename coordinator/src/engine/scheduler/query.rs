@@ -30,6 +30,8 @@ pub struct Query {
     pub epoch: u32,
     pub planning: bool,
     pub running_tasks: usize,
+    /// The number of the last launch that was for this query, among all the scheduler's launches.
+    pub last_turn: u64,
     pub worker_wait: Duration,
     pub lacking_workers_since: Option<Instant>,
 }
@@ -37,7 +39,17 @@ pub struct Query {
 impl Query {
     pub fn new(record: QueryRecord, worker_wait: Duration) -> Self {
         let (stages, sealed) = (BTreeMap::new(), Vec::new());
-        Self { record, stages, sealed, epoch: 0, planning: false, running_tasks: 0, worker_wait, lacking_workers_since: None }
+        Self {
+            record,
+            stages,
+            sealed,
+            epoch: 0,
+            planning: false,
+            running_tasks: 0,
+            last_turn: 0,
+            worker_wait,
+            lacking_workers_since: None,
+        }
     }
 
     pub fn wants_planning(&self) -> bool {
@@ -64,9 +76,10 @@ impl Query {
         let input = |(leaf, input): &(u32, Input)| {
             let source = match input {
                 Input::Splits(splits) => Source::Splits(splits.clone()),
-                Input::Buckets(stage, buckets, blocks) => {
-                    Source::Shuffle(wire::ShuffleInput { blocks: *blocks, ..self.stages[stage].read_buckets(buckets.clone()) })
-                }
+                Input::Buckets(stage, buckets, blocks) => Source::Shuffle(wire::ShuffleInput {
+                    blocks: *blocks,
+                    ..self.stages[stage].read_buckets(buckets.clone())
+                }),
                 Input::Producers(stage, tasks) => Source::Shuffle(self.stages[stage].read_producers(tasks.clone())),
             };
             let rows = task.rows.filter(|(striped, _)| striped == leaf).map(|(_, stripe)| stripe);

@@ -95,12 +95,24 @@ impl StageRun {
         (phase(index as usize) == phase(self.leading) && !too_far_ahead).then_some(index)
     }
 
-    pub fn launch(&mut self, now: Instant, index: u32, executor: NodeId, (output_node, output_address): (NodeId, String)) -> AttemptId {
+    pub fn launch(
+        &mut self,
+        now: Instant,
+        index: u32,
+        executor: NodeId,
+        (output_node, output_address): (NodeId, String),
+    ) -> AttemptId {
         self.pending.remove(&index);
         let task = &mut self.tasks[index as usize];
         let id = AttemptId { task: TaskId { query: self.query, stage: self.stage.id, index }, number: task.attempts };
         task.attempts += 1;
-        task.current = Some(Attempt { record: self.record.attempts.len(), output_node, output_address, inline: None, is_stored: false });
+        task.current = Some(Attempt {
+            record: self.record.attempts.len(),
+            output_node,
+            output_address,
+            inline: None,
+            is_stored: false,
+        });
         self.record.attempts.push(AttemptRecord { id, executor, span: Span::start(now), counts: Counts::default() });
         id
     }
@@ -117,7 +129,11 @@ impl StageRun {
         let of_rows = |totals: &[u64]| totals.iter().take(self.stage.buckets as usize).sum();
         let record = &mut self.record.attempts[attempt.record];
         record.span.end(now, State::Finished);
-        record.counts = Counts { rows: of_rows(&output.rows), bytes: of_rows(&output.bytes), work: output.work.unwrap_or_default() };
+        record.counts = Counts {
+            rows: of_rows(&output.rows),
+            bytes: of_rows(&output.bytes),
+            work: output.work.unwrap_or_default(),
+        };
         attempt.is_stored = output.inline.is_none() && output.rows.iter().any(|&rows| rows > 0);
         attempt.inline = output.inline;
         add_each(&mut self.bucket_rows, &output.rows, |total, rows| *total += rows);
@@ -162,7 +178,9 @@ impl StageRun {
             }
             record.span.state = State::Split;
             let usual = self.pairs.usual(ordinary);
-            self.record.description += &format!("\n* split_explosion: task {index} joins {pairs} pairs where {usual} are usual, so {count} tasks share it");
+            self.record.description += &format!(
+                "\n* split_explosion: task {index} joins {pairs} pairs where {usual} are usual, so {count} tasks share it"
+            );
             for part in 0..count {
                 let rows = Some((leaf, wire::Stripe { index: part, count }));
                 self.stage.tasks.push(Task { rows, ..self.stage.tasks[index].clone() });
@@ -231,7 +249,9 @@ impl StageRun {
         Output {
             rows: self.bucket_rows.iter().take(self.stage.buckets as usize).sum(),
             bucket_bytes: self.bucket_bytes.iter().take(self.stage.buckets as usize).copied().collect(),
-            producer_bytes: (0..self.tasks.len()).map(|task| self.committed(task).map_or(0, |(_, r)| r.counts.bytes)).collect(),
+            producer_bytes: (0..self.tasks.len())
+                .map(|task| self.committed(task).map_or(0, |(_, r)| r.counts.bytes))
+                .collect(),
             ranges: self.ranges.clone(),
             hot_keys: self.hot_keys.clone(),
         }
@@ -249,8 +269,18 @@ impl StageRun {
 
     fn read(&self, tasks: Range<usize>, buckets: Range<u32>, rows: u64) -> wire::ShuffleInput {
         let stored = tasks.filter_map(|task| self.committed(task)).filter(|(attempt, _)| attempt.is_stored && rows > 0);
-        let producers = stored.map(|(attempt, record)| Producer { node: attempt.output_address.clone(), attempt: Some(record.id.into()) });
-        wire::ShuffleInput { stage: self.stage.id.0, producers: producers.collect(), first_bucket: buckets.start, end_bucket: buckets.end, rows, blocks: None }
+        let producers = stored.map(|(attempt, record)| Producer {
+            node: attempt.output_address.clone(),
+            attempt: Some(record.id.into()),
+        });
+        wire::ShuffleInput {
+            stage: self.stage.id.0,
+            producers: producers.collect(),
+            first_bucket: buckets.start,
+            end_bucket: buckets.end,
+            rows,
+            blocks: None,
+        }
     }
 
     /// The output, in task order, that has become ready for the coordinator since the last call.
@@ -263,29 +293,37 @@ impl StageRun {
         ready.map(piece).collect()
     }
 
-    /// The client has read one more task's output. Returns where that is stored, if it is.
+    /// The client has read one more task's output. Returns where that is stored, if it can be released.
     pub fn consume(&mut self) -> Option<(NodeId, AttemptId)> {
         self.consumed += 1;
         let (attempt, record) = self.committed(self.consumed - 1)?;
-        attempt.is_stored.then_some((attempt.output_node, record.id))
+        (attempt.is_stored && !self.has_phases()).then_some((attempt.output_node, record.id))
     }
 
     /// Whether a shuffle node holds committed output that is still needed.
     pub fn depends_on(&self, node: NodeId) -> bool {
-        let mut needed = (self.consumed..self.tasks.len()).filter_map(|task| self.committed(task));
+        let mut needed = (if self.has_phases() { 0 } else { self.consumed }..self.tasks.len())
+            .filter_map(|task| self.committed(task));
         !self.released && needed.any(|(attempt, _)| attempt.is_stored && attempt.output_node == node)
     }
 
     /// The running attempts that write to a shuffle node, with their executors.
     pub fn writing_to(&self, node: NodeId) -> Vec<(NodeId, AttemptId)> {
-        let attempts = self.tasks.iter().filter_map(|task| task.current.as_ref()).filter(|attempt| attempt.output_node == node);
+        let attempts =
+            self.tasks.iter().filter_map(|task| task.current.as_ref()).filter(|attempt| attempt.output_node == node);
         let records = attempts.map(|attempt| &self.record.attempts[attempt.record]);
         records.filter(|record| record.span.is_running()).map(|record| (record.executor, record.id)).collect()
     }
 
+    /// Later phases read what earlier ones stored beside their rows.
+    fn has_phases(&self) -> bool {
+        self.stage.tasks.last().is_some_and(|task| task.phase > 0)
+    }
+
     fn committed(&self, task: usize) -> Option<(&Attempt, &AttemptRecord)> {
         let attempt = self.tasks.get(task)?.current.as_ref()?;
-        Some((attempt, &self.record.attempts[attempt.record])).filter(|(_, record)| matches!(record.span.state, State::Finished | State::Split))
+        Some((attempt, &self.record.attempts[attempt.record]))
+            .filter(|(_, record)| matches!(record.span.state, State::Finished | State::Split))
     }
 }
 

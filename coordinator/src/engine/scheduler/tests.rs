@@ -39,13 +39,21 @@ impl Sim {
         let mut sim = Self { scheduler: Scheduler::default(), now: Instant::now(), log: Vec::new() };
         sim.join(SHUFFLE, Role::Shuffle);
         (0..executors).for_each(|id| sim.join(NodeId(id), Role::Executor));
-        sim.step(Event::Submitted { query: QUERY, sql: String::new(), at: SystemTime::UNIX_EPOCH, worker_wait: Duration::from_secs(5) });
+        sim.step(Event::Submitted {
+            query: QUERY,
+            sql: String::new(),
+            at: SystemTime::UNIX_EPOCH,
+            worker_wait: Duration::from_secs(5),
+        });
         sim.plan(1, first);
         sim
     }
 
     fn join(&mut self, id: NodeId, role: Role) {
-        self.step(Event::Joined(id, wire::Hello { role: role.into(), address: format!("n{}", id.0), slots: 1, memory_bytes: 1 }));
+        self.step(Event::Joined(
+            id,
+            wire::Hello { role: role.into(), address: format!("n{}", id.0), slots: 1, memory_bytes: 1 },
+        ));
     }
 
     fn plan(&mut self, epoch: u32, stage: Stage) {
@@ -83,7 +91,11 @@ fn show(action: Action) -> Option<String> {
         Action::Send(NodeId(node), Message::Run(task)) => {
             let inputs = task.inputs.into_iter().map(|input| match input.source {
                 Some(wire::input::Source::Shuffle(read)) => {
-                    format!(" reading {} rows of {}", read.rows, read.producers.into_iter().map(|p| id(p.attempt)).join(" "))
+                    format!(
+                        " reading {} rows of {}",
+                        read.rows,
+                        read.producers.into_iter().map(|p| id(p.attempt)).join(" ")
+                    )
                 }
                 _ => String::new(),
             });
@@ -162,8 +174,8 @@ fn a_task_that_keeps_losing_its_executor_fails_the_query() {
         release s1.t0#2
         run s1.t0#3 on n3
         disconnect n3
-        release the query
         failed: a task was lost 4 times, last with the worker at n3; see that worker's log
+        release the query
     "#]]);
 }
 
@@ -201,8 +213,8 @@ fn results_are_delivered_in_order_and_only_a_window_ahead() {
         deliver
         release s1.t1#0
         release s1.t2#0
-        release the query
         ended: Finished
+        release the query
     "#]]);
 }
 
@@ -246,9 +258,9 @@ fn output_written_after_a_cancel_is_released_too() {
     sim.check(expect![[r#"
         plan 1
         run s1.t0#0 on n0
+        ended: Cancelled
         cancel s1.t0#0 on n0
         release the query
-        ended: Cancelled
         release s1.t0#0
     "#]]);
 }
@@ -268,8 +280,8 @@ fn a_silent_executor_is_dropped_and_the_query_waits_a_bounded_time() {
         disconnect n0
         release s1.t0#0
         a second passes
-        release the query
         failed: no executor has joined the cluster after 5 s; start one with `collet executor --coordinator URL`
+        release the query
     "#]]);
 }
 
@@ -284,8 +296,8 @@ fn losing_committed_output_fails_the_query() {
         run s1.t1#0 on n1
         disconnect n9
         cancel s1.t1#0 on n1
-        cancel s1.t1#0 on n1
         failed: the shuffle node at n9 was lost with data that this query needs; run the query again
+        cancel s1.t1#0 on n1
     "#]]);
 }
 
@@ -296,7 +308,16 @@ fn a_task_that_runs_out_of_memory_is_tried_alone_and_then_goes_back_to_the_plann
     sim.log.push("the other task is still running".into());
     sim.finish(0, [1, 1, 0]);
     sim.report(0, [1, 0, 1], Err(TaskError::OutOfMemory("a table".into())));
-    sim.check(expect![]);
+    sim.check(expect![[r#"
+        plan 1
+        run s1.t0#0 on n0
+        run s1.t1#0 on n0
+        release s1.t0#0
+        the other task is still running
+        run s1.t0#1 on n0
+        release stage 1
+        plan 2, stage 1 failed
+    "#]]);
 }
 
 #[test]
@@ -309,5 +330,15 @@ fn a_task_with_too_many_pairs_is_replaced_by_its_parts() {
     sim.report(0, [1, 0, 0], Ok(wire::Output { oversized: true, work, ..wire::Output::default() }));
     [(0, 2), (1, 3), (0, 4)].into_iter().for_each(|(executor, task)| sim.finish(executor, [1, task, 0]));
     sim.plan(2, stage(2, Exchange::Result, 1));
-    sim.check(expect![]);
+    sim.check(expect![[r#"
+        plan 1
+        run s1.t0#0 on n0
+        run s1.t1#0 on n1
+        release s1.t0#0
+        run s1.t2#0 on n0
+        run s1.t3#0 on n1
+        run s1.t4#0 on n0
+        plan 2, stage 1 has 40 rows
+        run s2.t0#0 on n0 reading 40 rows of s1.t1#0 s1.t2#0 s1.t3#0 s1.t4#0
+    "#]]);
 }
