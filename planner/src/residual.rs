@@ -241,9 +241,10 @@ impl Planner {
             return self.take_sample(id, &running, output, rows);
         }
         let output = output.filter(|_| self.settings.adaptive);
-        let base = Arc::new(
-            output.as_ref().map_or_else(|| running.estimate.clone(), |output| running.estimate.measured(output)),
-        );
+        let base = Arc::new(output.as_ref().map_or_else(
+            || running.estimate.clone(),
+            |output| running.estimate.measured(output, is_unfiltered(&running.replaced)),
+        ));
         let (measured, estimated_bytes) = (output.is_some(), running.expected.bytes());
         let output = output.unwrap_or(running.expected);
         let stage = Arc::new(Finished { id, exchange: running.exchange, output, measured, estimated_bytes });
@@ -341,6 +342,15 @@ impl Planner {
         let needed: BTreeSet<_> = plans.flat_map(|plan| stages_read(plan)).collect();
         self.stored.extract_if(.., |stage| !needed.contains(stage)).collect()
     }
+}
+
+fn is_unfiltered(plan: &Plan) -> bool {
+    plan.nodes().into_iter().all(|plan| match &plan.node {
+        Node::Read(read) => {
+            matches!(read.source, Source::Table { .. }) && read.filter.is_none() && read.key_filters.is_empty()
+        }
+        node => matches!(node, Node::Compute(_) | Node::Aggregate(_)),
+    })
 }
 
 fn waits_for(read: &Read, id: StageId) -> bool {

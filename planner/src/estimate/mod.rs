@@ -77,11 +77,16 @@ impl Estimate {
     }
 
     /// This estimate of a stage, corrected by its measurements.
-    pub fn measured(&self, output: &Output) -> Self {
+    ///
+    /// If nothing was filtered out on the way, no column can be drawn from more values than there are rows.
+    pub fn measured(&self, output: &Output, is_unfiltered: bool) -> Self {
         let rows = output.rows as f64;
         let scale = output.bytes() as f64 / (rows * self.row_bytes()).max(1.0);
         let mut columns = self.columns.clone();
-        columns.iter_mut().for_each(|column| column.bytes *= scale);
+        for column in &mut columns {
+            column.bytes *= scale;
+            column.domain = if is_unfiltered { column.domain.min(rows.max(1.0)) } else { column.domain };
+        }
         for (column, range) in columns.iter_mut().zip(&output.ranges) {
             if let Some((min, max)) = range.min.zip(range.max).map(|(min, max)| (min as f64, max as f64)) {
                 column.range = Some((min, max));

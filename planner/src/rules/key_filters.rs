@@ -17,6 +17,8 @@ use crate::plan::{Join, KeyFilter, Needs, Node, Plan, PlanRef, Read, Source, col
 /// A filter on a table saves decoding, and switches itself off if weak, so it is tried on slim hopes.
 const TABLE_SHARE: f64 = 0.8;
 const STAGE_SHARE: f64 = 0.5;
+/// A filter is dropped for one on the same key that has this many times fewer values.
+const OUTDONE: f64 = 16.0;
 
 /// `source_bytes` is the most that an executor may hold to make one filter.
 pub(crate) fn push(plan: &PlanRef, source_bytes: f64) -> Result<PlanRef> {
@@ -140,6 +142,8 @@ fn attach(read: &Read, filters: Vec<KeyFilter>, source_bytes: f64) -> Option<Rea
         };
         if promising && !has_it && 2.0 * filter.source.output.rows as f64 <= read.base.rows {
             known.keep_keys(&filter.key, filter.values, filter.distinct());
+            let outdone = |old: &KeyFilter| old.key == filter.key && old.distinct() > OUTDONE * filter.distinct();
+            read.key_filters.retain(|old| !outdone(old));
             read.key_filters.push(filter);
             changed = true;
         }

@@ -10,7 +10,7 @@ pub(crate) mod key_filters;
 )]
 #[strum(serialize_all = "snake_case", ascii_case_insensitive)]
 pub enum Rule {
-    /// Orders inner joins by estimated cost, before the first stage.
+    /// Orders joins by estimated cost, before the first stage.
     JoinOrder,
     /// Orders the remaining joins again when a stage has finished.
     JoinReorder,

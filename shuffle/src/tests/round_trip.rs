@@ -1,7 +1,7 @@
 //! What is written comes back, in order, wherever the node is and wherever it keeps the blocks.
 
-use collet_proto::wire::{ShuffleInput, Stripe};
 use crate::ShuffleError;
+use collet_proto::wire::{ShuffleInput, Stripe};
 use std::ops::Range;
 
 use arrow::array::RecordBatch;
