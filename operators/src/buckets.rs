@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
-use arrow::compute::{BatchCoalescer, take_arrays};
+use arrow::compute::{concat_batches, take_arrays};
 use arrow::datatypes::SchemaRef;
 use collet_proto::wire;
 use collet_shuffle::{Writer, batch_bytes};
@@ -20,79 +20,80 @@ use crate::{Destination, Ranges};
 
 /// No operator hashes with this seed. If one did, a bucket's rows would crowd into part of its table.
 const BUCKET_HASH: QualityRandomState = QualityRandomState::with_seed(0xc011e7);
-/// What a task may hold back in all its buckets together, to make blocks of a useful size.
-const BUFFER_BYTES: usize = 16 << 20;
-/// Chance and runs of equal keys can add this many of a batch's rows to a bucket.
+/// The most that a task holds back. More would make larger blocks, and gathering them would miss the cache.
+const BUFFER_BYTES: u64 = 16 << 20;
+/// Chance and runs of equal keys can add this many rows to a bucket.
 const CHANCE_ROWS: usize = 48;
 const HOT_KEY_CHARACTERS: usize = 80;
 
-/// Collects each bucket's rows into blocks.
+/// Holds rows back until there are enough to make a block of a useful size for each bucket.
 pub(crate) struct Buckets {
     pub hot_keys: Vec<wire::HotKey>,
-    ranges: Option<Ranges>,
+    count: usize,
     keys: Vec<Arc<dyn PhysicalExpr>>,
-    blocks: Vec<BatchCoalescer>,
-    unflushed_bytes: usize,
+    ranges: Option<Ranges>,
+    block_rows: usize,
+    held: Vec<RecordBatch>,
+    held_rows: usize,
+    held_bytes: u64,
 }
 
 impl Buckets {
     pub fn new(destination: &Destination, schema: &SchemaRef, context: &TaskContext) -> Result<Self> {
-        let row_bytes: usize = schema.fields().iter().map(|f| f.data_type().primitive_width().unwrap_or(32)).sum();
-        let batch_rows = context.session_config().batch_size();
-        let rows = (BUFFER_BYTES / destination.buckets as usize / row_bytes.max(1)).max(128).min(batch_rows);
-        // A batch that is already of a good size passes through without a copy.
-        let block = |_| BatchCoalescer::new(Arc::clone(schema), rows).with_biggest_coalesce_batch_size(Some(rows / 4));
-        let keys = decode_exprs(&destination.keys, schema, context)?;
-        let blocks = (0..destination.buckets).map(block).collect();
-        Ok(Self { hot_keys: Vec::new(), ranges: destination.ranges.clone(), keys, blocks, unflushed_bytes: 0 })
+        Ok(Self {
+            hot_keys: Vec::new(),
+            count: destination.buckets as usize,
+            keys: decode_exprs(&destination.keys, schema, context)?,
+            ranges: destination.ranges.clone(),
+            block_rows: context.session_config().batch_size(),
+            held: Vec::new(),
+            held_rows: 0,
+            held_bytes: 0,
+        })
     }
 
     pub async fn push(&mut self, batch: RecordBatch, writer: &mut Writer) -> Result<()> {
-        self.unflushed_bytes += batch_bytes(&batch) as usize;
-        for (bucket, rows) in self.split(batch)? {
-            self.blocks[bucket].push_batch(rows)?;
-            self.send(bucket, writer).await?;
-        }
-        // Blocks are sized in rows, so only this bounds the memory that long strings take.
-        if self.unflushed_bytes > BUFFER_BYTES {
-            self.unflushed_bytes = 0;
-            if self.blocks.iter().map(BatchCoalescer::size).sum::<usize>() > 2 * BUFFER_BYTES {
-                self.flush(writer).await?;
-            }
+        self.held_rows += batch.num_rows();
+        self.held_bytes += batch_bytes(&batch);
+        self.held.push(batch);
+        if self.held_rows >= self.count * self.block_rows / 2 || self.held_bytes >= BUFFER_BYTES {
+            self.flush(writer).await?;
         }
         Ok(())
     }
 
     pub async fn flush(&mut self, writer: &mut Writer) -> Result<()> {
-        for bucket in 0..self.blocks.len() {
-            self.blocks[bucket].finish_buffered_batch()?;
-            self.send(bucket, writer).await?;
+        let held = std::mem::take(&mut self.held);
+        (self.held_rows, self.held_bytes) = (0, 0);
+        let Some(schema) = held.first().map(RecordBatch::schema) else { return Ok(()) };
+        let batch = concat_batches(&schema, &held)?;
+        drop(held);
+        if self.count == 1 {
+            return writer.write(0, batch).await.map_err(shuffle_failed);
+        }
+        let (order, ends) = self.sort(&batch)?;
+        for (bucket, (&start, &end)) in (0..).zip(std::iter::once(&0).chain(&ends).zip(&ends)) {
+            for start in (start..end).step_by(self.block_rows) {
+                let rows = order.slice(start, self.block_rows.min(end - start));
+                let block = batch_of(&schema, take_arrays(batch.columns(), &rows, None)?, rows.len())?;
+                writer.write(bucket, block).await.map_err(shuffle_failed)?;
+            }
         }
         Ok(())
     }
 
-    async fn send(&mut self, bucket: usize, writer: &mut Writer) -> Result<()> {
-        while let Some(block) = self.blocks[bucket].next_completed_batch() {
-            writer.write(bucket as u32, block).await.map_err(shuffle_failed)?;
-        }
-        Ok(())
-    }
-
-    /// A counting sort by bucket, so that each column is gathered once and not once for every bucket.
-    fn split(&mut self, batch: RecordBatch) -> Result<Vec<(usize, RecordBatch)>> {
-        if self.blocks.len() == 1 {
-            return Ok(vec![(0, batch)]);
-        }
-        let keys = evaluate(&self.keys, &batch)?;
+    /// A counting sort: the rows in order of bucket, and where each bucket's end.
+    fn sort(&mut self, batch: &RecordBatch) -> Result<(UInt32Array, Vec<usize>)> {
+        let keys = evaluate(&self.keys, batch)?;
         let mut hashes = vec![0; batch.num_rows()];
         let buckets = match &self.ranges {
             Some(ranges) => ranges.buckets_of(&keys)?,
             None => {
-                let shift = 64 - self.blocks.len().ilog2();
+                let shift = 64 - self.count.ilog2();
                 create_hashes(&keys, &BUCKET_HASH, &mut hashes)?.iter().map(|hash| (hash >> shift) as u32).collect()
             }
         };
-        let mut ends = vec![0_usize; self.blocks.len()];
+        let mut ends = vec![0_usize; self.count];
         buckets.iter().for_each(|&bucket| ends[bucket as usize] += 1);
         ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
         let mut order = vec![0_u32; batch.num_rows()];
@@ -100,17 +101,13 @@ impl Buckets {
             order[ends[bucket as usize]] = row;
             ends[bucket as usize] += 1;
         }
-        let order = UInt32Array::from(order);
-        let sorted = batch_of(batch.schema_ref(), take_arrays(batch.columns(), &order, None)?, batch.num_rows())?;
-        let crowded = 2 * batch.num_rows() / self.blocks.len() + CHANCE_ROWS;
-        let mut parts = Vec::new();
+        let crowded = 2 * batch.num_rows() / self.count + CHANCE_ROWS;
         for (bucket, (&start, &end)) in std::iter::once(&0).chain(&ends).zip(&ends).enumerate() {
             if self.ranges.is_none() && end - start > crowded {
-                self.note_hot_key(bucket, &order.values()[start..end], &hashes, &keys)?;
+                self.note_hot_key(bucket, &order[start..end], &hashes, &keys)?;
             }
-            parts.extend((start < end).then(|| (bucket, sorted.slice(start, end - start))));
         }
-        Ok(parts)
+        Ok((order.into(), ends))
     }
 
     /// Boyer and Moore's vote finds the key that most of `rows` have, if one does.
