@@ -1,4 +1,5 @@
--- Twenty parts have 100,000 suppliers each. No bucket is large, but a few make hundreds of times the usual pairs.
-SELECT count(*), sum(ps_supplycost), max(l_quantity)
+-- Five parts have 100,000 suppliers and a thousand of these lines each. No bucket is large, but theirs make
+-- a hundred million pairs.
+SELECT count(*), sum(ps_supplycost), max(l_extendedprice)
 FROM partsupp JOIN lineitem ON ps_partkey = l_partkey
-WHERE l_linenumber > 1 AND l_linenumber < 4
+WHERE l_quantity = 1 AND l_discount = 0 AND l_tax < 0.03

@@ -2,11 +2,12 @@
 
 use std::any::Any;
 use std::panic::AssertUnwindSafe;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use collet_operators::classify;
 use collet_proto::wire::{self, report::Outcome};
 use collet_proto::{AttemptId, TaskError};
+use cpu_time::ThreadTime;
 use datafusion::common::Result;
 use futures::FutureExt;
 use tokio_util::sync::CancellationToken;
@@ -19,7 +20,7 @@ pub(crate) async fn supervise(
     let mut busy = Duration::ZERO;
     let mut run = Box::pin(AssertUnwindSafe(run).catch_unwind());
     let timed = std::future::poll_fn(|context| {
-        let start = Instant::now();
+        let start = ThreadTime::now();
         let poll = run.poll_unpin(context);
         busy += start.elapsed();
         poll

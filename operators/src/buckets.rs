@@ -32,6 +32,7 @@ pub(crate) struct Buckets {
     count: usize,
     keys: Vec<Arc<dyn PhysicalExpr>>,
     ranges: Option<Ranges>,
+    spreads_nulls: bool,
     block_rows: usize,
     held: Vec<RecordBatch>,
     held_rows: usize,
@@ -45,6 +46,7 @@ impl Buckets {
             count: destination.buckets as usize,
             keys: decode_exprs(&destination.keys, schema, context)?,
             ranges: destination.ranges.clone(),
+            spreads_nulls: destination.spreads_nulls,
             block_rows: context.session_config().batch_size(),
             held: Vec::new(),
             held_rows: 0,
@@ -86,13 +88,19 @@ impl Buckets {
     fn sort(&mut self, batch: &RecordBatch) -> Result<(UInt32Array, Vec<usize>)> {
         let keys = evaluate(&self.keys, batch)?;
         let mut hashes = vec![0; batch.num_rows()];
-        let buckets = match &self.ranges {
+        let mut buckets = match &self.ranges {
             Some(ranges) => ranges.buckets_of(&keys)?,
             None => {
                 let shift = 64 - self.count.ilog2();
                 create_hashes(&keys, &BUCKET_HASH, &mut hashes)?.iter().map(|hash| (hash >> shift) as u32).collect()
             }
         };
+        for nulls in keys.iter().filter(|_| self.spreads_nulls).filter_map(|key| key.logical_nulls()) {
+            (!nulls.inner())
+                .set_indices()
+                .zip((0..self.count as u32).cycle())
+                .for_each(|(row, bucket)| buckets[row] = bucket);
+        }
         let mut ends = vec![0_usize; self.count];
         buckets.iter().for_each(|&bucket| ends[bucket as usize] += 1);
         ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));

@@ -24,6 +24,7 @@ use datafusion_proto::protobuf::{self, PhysicalExprNode, PhysicalPlanNode};
 use prost::Message;
 
 use crate::operator::{Operator, OperatorExec};
+use crate::task::Task;
 
 const LIBRARY: &DefaultPhysicalExtensionCodec = &DefaultPhysicalExtensionCodec {};
 
@@ -58,7 +59,7 @@ pub(crate) fn decode<M: Message + Default>(bytes: &[u8]) -> Result<M> {
 /// One node of a plan. DataFusion has no wire form for the two halves of a recursive query, so they get one here.
 #[derive(Message)]
 struct Node {
-    #[prost(oneof = "Operator", tags = "1, 2, 3")]
+    #[prost(oneof = "Operator", tags = "1, 2, 3, 4")]
     operator: Option<Operator>,
     #[prost(oneof = "Foreign", tags = "10, 11, 12")]
     foreign: Option<Foreign>,
@@ -109,7 +110,12 @@ pub(crate) fn decode_plan(bytes: &[u8], context: &TaskContext) -> Result<Arc<dyn
 }
 
 fn decode_node(bytes: &[u8], context: &PhysicalPlanDecodeContext) -> Result<Arc<dyn ExecutionPlan>> {
-    let node: Node = decode(bytes)?;
+    let mut node: Node = decode(bytes)?;
+    if let Some(Operator::Concat(union)) = &node.operator
+        && let Some(&branch) = Task::of(context.task_ctx())?.spec.branches.get(&union.id)
+    {
+        node.inputs = vec![node.inputs.swap_remove(branch as usize)];
+    }
     let schema = decode_schema(&node.schema)?;
     let inputs: Vec<_> = node.inputs.iter().map(|input| decode_node(input, context)).collect::<Result<_>>()?;
     Ok(match (node.operator, node.foreign, inputs.as_slice()) {

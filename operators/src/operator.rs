@@ -7,6 +7,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
+use collet_shuffle::batch_bytes;
 use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
@@ -17,6 +18,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use futures::StreamExt;
 
+use crate::shared::reserve;
 use crate::task::{Batches, Task};
 use crate::{Join, Read, conform};
 
@@ -28,6 +30,8 @@ pub enum Operator {
     Join(Join),
     #[prost(message, tag = "3")]
     Concat(Concat),
+    #[prost(message, tag = "4")]
+    Claim(Claim),
 }
 
 impl Operator {
@@ -43,33 +47,47 @@ impl Operator {
     }
 }
 
-/// `UNION ALL`: the one branch that the task names, or else each branch in turn.
+/// `UNION ALL`: each input in turn.
 ///
-/// The other branches are not run on empty input, since an ungrouped aggregate would still emit a row.
+/// A task that names one branch gets a plan with only that input. The others must not run on no rows, since an
+/// ungrouped aggregate would still emit one.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Concat {
     #[prost(uint32, tag = "1")]
     pub id: u32,
 }
 
-impl Concat {
-    fn execute(
-        &self,
-        inputs: &[Arc<dyn ExecutionPlan>],
-        schema: SchemaRef,
-        context: Arc<TaskContext>,
-    ) -> Result<Batches> {
-        let branches = match Task::of(&context)?.spec.branches.get(&self.id) {
-            Some(&branch) => vec![Arc::clone(&inputs[branch as usize])],
-            None => inputs.to_vec(),
-        };
-        Ok(Box::pin(async_stream::try_stream! {
-            for branch in branches {
-                let mut batches = branch.execute(0, Arc::clone(&context))?;
-                while let Some(batch) = batches.next().await {
-                    yield conform(&batch?, &schema)?;
-                }
+fn concat(branches: Vec<Arc<dyn ExecutionPlan>>, schema: SchemaRef, context: Arc<TaskContext>) -> Batches {
+    Box::pin(async_stream::try_stream! {
+        for branch in branches {
+            let mut batches = branch.execute(0, Arc::clone(&context))?;
+            while let Some(batch) = batches.next().await {
+                yield conform(&batch?, &schema)?;
             }
+        }
+    })
+}
+
+/// Passes rows on to an operator that keeps them all without telling the memory budget, and claims them for it.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Claim {
+    /// What to call the operator if the memory runs out.
+    #[prost(string, tag = "1")]
+    pub purpose: String,
+}
+
+impl Claim {
+    fn execute(&self, input: &Arc<dyn ExecutionPlan>, context: Arc<TaskContext>) -> Result<Batches> {
+        let memory = reserve(&self.purpose, &context);
+        let mut batches = input.execute(0, Arc::clone(&context))?;
+        Ok(Box::pin(async_stream::try_stream! {
+            while let Some(batch) = batches.next().await {
+                let batch = batch?;
+                memory.try_grow(batch_bytes(&batch) as usize)?;
+                yield batch;
+            }
+            // A sort in between drops this stream long before the rows are done with.
+            Task::of(&context)?.claims.lock().push(memory);
         }))
     }
 }
@@ -93,6 +111,7 @@ impl ExecutionPlan for OperatorExec {
             Operator::Read(_) => "Read",
             Operator::Join(_) => "Join",
             Operator::Concat(_) => "Concat",
+            Operator::Claim(_) => "Claim",
         }
     }
 
@@ -119,7 +138,8 @@ impl ExecutionPlan for OperatorExec {
         let batches = match &self.operator {
             Operator::Read(read) => read.execute(self.schema(), context),
             Operator::Join(join) => join.execute(&self.inputs[0], &self.inputs[1], self.schema(), context),
-            Operator::Concat(concat) => concat.execute(&self.inputs, self.schema(), context),
+            Operator::Claim(claim) => claim.execute(&self.inputs[0], context),
+            Operator::Concat(_) => Ok(concat(self.inputs.clone(), self.schema(), context)),
         }?;
         // A task can be cancelled only when it yields, and input in memory never makes it wait.
         Ok(make_cooperative(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches))))

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use collet_proto::wire;
 use datafusion::common::Result;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::execution::{SessionState, TaskContext};
 use datafusion::physical_plan::ExecutionPlan;
 use prost::Message;
@@ -44,6 +45,9 @@ pub struct Destination {
     pub for_coordinator: bool,
     #[prost(message, optional, tag = "5")]
     pub ranges: Option<Ranges>,
+    /// A row with a NULL key may go to any bucket, because its reader will match it with nothing.
+    #[prost(bool, tag = "6")]
+    pub spreads_nulls: bool,
 }
 
 impl Program {
@@ -66,7 +70,10 @@ impl Program {
             written => written?,
         };
         let work = output.work.get_or_insert_default();
-        work.spill_bytes += spilled_bytes(plan.as_ref());
+        plan.apply(|operator| {
+            work.spill_bytes += spilled_bytes(operator.as_ref());
+            Ok(TreeNodeRecursion::Continue)
+        })?;
         task.add_counts(work);
         Ok(output)
     }
@@ -98,7 +105,7 @@ impl Program {
     }
 }
 
-fn spilled_bytes(plan: &dyn ExecutionPlan) -> u64 {
-    let own = plan.metrics().and_then(|metrics| metrics.spilled_bytes()).unwrap_or(0) as u64;
-    own + plan.children().into_iter().map(|child| spilled_bytes(child.as_ref())).sum::<u64>()
+/// What one operator has spilled, not counting its inputs.
+pub(crate) fn spilled_bytes(plan: &dyn ExecutionPlan) -> u64 {
+    plan.metrics().and_then(|metrics| metrics.spilled_bytes()).unwrap_or(0) as u64
 }

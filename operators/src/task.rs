@@ -12,6 +12,7 @@ use collet_shuffle::ShuffleError;
 use collet_storage::Storage;
 use datafusion::common::{DataFusionError, Result, internal_datafusion_err};
 use datafusion::execution::TaskContext;
+use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::physical_expr::PhysicalExpr;
 use futures::stream::{BoxStream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
@@ -37,12 +38,29 @@ pub struct Task {
     pub(crate) input_rows: AtomicU64,
     pub(crate) tables_built: AtomicU32,
     pairs: AtomicU64,
+    /// Joins that fell back on spilling, and what they spilled.
+    pub(crate) spilled_joins: AtomicU32,
+    pub(crate) spill_bytes: AtomicU64,
+    /// Memory that is claimed until the attempt ends.
+    pub(crate) claims: Mutex<Vec<MemoryReservation>>,
 }
 
 impl Task {
     pub fn new(id: AttemptId, spec: wire::Task, services: Services, shared: Arc<Shared>) -> Self {
-        let (matches, input_rows, tables_built, pairs) = Default::default();
-        Self { id, spec, services, shared, matches, input_rows, tables_built, pairs }
+        let (matches, input_rows, tables_built, pairs, spilled_joins, spill_bytes, claims) = Default::default();
+        Self {
+            id,
+            spec,
+            services,
+            shared,
+            matches,
+            input_rows,
+            tables_built,
+            pairs,
+            spilled_joins,
+            spill_bytes,
+            claims,
+        }
     }
 
     pub(crate) fn of(context: &TaskContext) -> Result<Arc<Self>> {
@@ -80,6 +98,8 @@ impl Task {
         work.input_rows += self.input_rows.load(Relaxed);
         work.tables_built += self.tables_built.load(Relaxed);
         work.pairs += self.pairs.load(Relaxed);
+        work.spilled_joins += self.spilled_joins.load(Relaxed);
+        work.spill_bytes += self.spill_bytes.load(Relaxed);
     }
 }
 

@@ -1,5 +1,6 @@
 //! Makes a runnable stage of a cut.
 
+use bytesize::ByteSize;
 use collet_operators::{Destination, Program};
 use collet_proto::StageId;
 use collet_storage::encode_splits;
@@ -23,7 +24,13 @@ pub(crate) struct Assembler<'a> {
 
 impl Assembler<'_> {
     /// `columns` orders the output of a stage that ends a subplan. `decisions` are those that led to this stage.
-    pub fn stage(&self, id: StageId, cut: &Cut, columns: Option<&[String]>, decisions: Vec<String>) -> Result<Stage> {
+    pub fn stage(
+        &self,
+        id: StageId,
+        cut: &Cut,
+        columns: Option<&[String]>,
+        mut decisions: Vec<String>,
+    ) -> Result<Stage> {
         let plan = &cut.pipeline.plan;
         let mut exec = self.lowering.lower(plan)?;
         if let Some(columns) = columns {
@@ -43,13 +50,25 @@ impl Assembler<'_> {
             keys: cut.keys.iter().map(|key| self.lowering.encode(key, schema.fields())).try_collect()?,
             buckets: cut.buckets,
             ranges: cut.ranges.clone(),
+            spreads_nulls: cut.spreads_nulls,
             marking_joins: shares.iter().filter_map(|share| Some(share.finish?.0)).unique().collect(),
             for_coordinator: cut.exchange.is_for_planner() || cut.exchange == Exchange::Result,
         };
+        // A task that stops at its limit has not seen all its rows, so no later phase may trust its records.
+        let may_end_early = self.settings.allows(Rule::EarlyLimit) || !destination.marking_joins.is_empty();
         let enough_rows = match plan.node {
-            Node::Limit { skip: 0, fetch: Some(rows) } if shares.len() > 1 => Some(rows as u64),
+            Node::Limit { skip: 0, fetch: Some(rows) } if shares.len() > 1 && may_end_early => Some(rows as u64),
             _ => None,
         };
+        decisions.extend(
+            enough_rows.map(|rows| {
+                format!("{}: the stage ends when its first tasks have given {rows} rows", Rule::EarlyLimit)
+            }),
+        );
+        if cut.exchange == Exchange::Range {
+            let size = ByteSize(plan.estimate().bytes() as u64);
+            decisions.push(format!("{}: {size} is too much for one task to sort", Rule::RangeSort));
+        }
         let summary = match cut.exchange {
             Exchange::Hash | Exchange::Range => {
                 format!("{} by {} into {} buckets", cut.exchange, cut.keys.iter().format(", "), cut.buckets)
@@ -70,9 +89,7 @@ impl Assembler<'_> {
                 .sorted_by_key(|share| share.phase)
                 .map(|share| task(share, &destination, may_split))
                 .collect(),
-            // A task that stops at its limit has not seen all its rows, so no later phase may trust its records.
-            enough_rows: enough_rows
-                .filter(|_| self.settings.allows(Rule::EarlyLimit) || !destination.marking_joins.is_empty()),
+            enough_rows,
             estimated_rows: plan.estimate().rows as u64,
             summary,
             description,

@@ -77,9 +77,7 @@ impl Display for Source {
 impl Display for Join {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(f, "Join {}", self.kind)?;
-        self.placed
-            .iter()
-            .try_for_each(|(strategy, _)| write!(f, ", {strategy}{}", if self.spills { ", spilling" } else { "" }))?;
+        self.placed.iter().try_for_each(|(strategy, _)| write!(f, ", {strategy}"))?;
         if !self.on.is_empty() {
             write!(f, ", on {}", self.on.iter().map(|(left, right)| format!("{left} = {right}")).format(" and "))?;
         }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use arrow::compute::SortOptions;
 use arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
 use bytes::Bytes;
-use collet_operators::{self as operators, Operator, Sharing, encode_expr, encode_schema};
+use collet_operators::{self as operators, Claim, Operator, Sharing, encode_expr, encode_schema};
 use collet_proto::StageId;
 use collet_storage::Split;
 use datafusion::catalog::TableProvider;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{DFSchema, JoinSide, NullEquality, Result, ScalarValue, internal_datafusion_err};
+use datafusion::common::{DFSchema, NullEquality, Result, ScalarValue, internal_datafusion_err};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion::logical_expr::simplify::SimplifyContext;
@@ -20,21 +20,19 @@ use datafusion::logical_expr::{self as df, Expr, LogicalPlan, SortExpr, lit};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::{LexOrdering, PhysicalExpr, PhysicalSortExpr, create_physical_expr};
-use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
 use datafusion::physical_plan::empty::EmptyExec;
 use datafusion::physical_plan::filter::FilterExecBuilder;
-use datafusion::physical_plan::joins::utils::{ColumnIndex, JoinFilter};
-use datafusion::physical_plan::joins::{NestedLoopJoinExec, SortMergeJoinExec};
 use datafusion::physical_plan::limit::GlobalLimitExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::windows::WindowAggExec;
 use itertools::Itertools;
 
-use crate::library::{Slot, SortWhereRequired, plan_over};
+use crate::library::{Slot, plan_over};
 use crate::plan::{
-    Aggregate, Join, KeyFilter, Node, Phase, Plan, Read, Source, Strategy, column, columns_in, names, position,
+    Aggregate, Join, KeyFilter, Library, Node, Phase, Plan, Read, Source, Strategy, column, columns_in, names, position,
 };
 
 pub(crate) type Exec = Arc<dyn ExecutionPlan>;
@@ -43,6 +41,8 @@ pub(crate) struct Lowering {
     pub state: SessionState,
     /// The values of the scalar subqueries that have run, by placeholder.
     pub scalars: HashMap<String, ScalarValue>,
+    /// Whether a join may fall back on spilling.
+    pub may_spill: bool,
 }
 
 impl Lowering {
@@ -64,7 +64,6 @@ impl Lowering {
                 Arc::new(filter.apply_projection(Some(columns))?.build()?)
             }
             Node::Compute(computed) => self.compute(plan, computed, input())?,
-            Node::Join(join) if join.spills => self.spilling_join(join, inputs)?,
             Node::Join(join) => self.join(plan, join, inputs)?,
             Node::Aggregate(aggregate @ Aggregate { phase: Phase::Partial, .. }) => {
                 return self.aggregate(aggregate, input());
@@ -80,10 +79,7 @@ impl Lowering {
                 let branches = inputs.into_iter().enumerate().map(branch).try_collect()?;
                 Operator::Concat(operators::Concat { id: plan.id }).into_plan(schema, branches)
             }
-            Node::Library(library) => {
-                let inputs = inputs.into_iter().zip(&library.input_columns).map(|(input, names)| select(input, names));
-                rename(plan_over(&library.plan, inputs.try_collect()?, &self.state)?, &library.fields)?
-            }
+            Node::Library(library) => self.library(library, inputs)?,
         };
         select(exec, &names(&plan.columns))
     }
@@ -208,35 +204,22 @@ impl Lowering {
                 .map(|condition| self.encode(condition, &condition_fields))
                 .transpose()?,
             condition_columns,
+            may_spill: self.may_spill && sharing != Sharing::Broadcast,
             columns,
         };
         Ok(Operator::Join(operator).into_plan(schema_of(fields), inputs))
     }
 
-    /// A sort-merge join, or a nested-loop join where there are no keys.
-    fn spilling_join(&self, join: &Join, inputs: Vec<Exec>) -> Result<Exec> {
-        let sides = [0, 1].map(|side| inputs[side].schema());
-        let all = sides.iter().flat_map(|side| side.fields()).cloned().collect_vec();
-        let filter = join.condition.as_ref().map(|condition| -> Result<_> {
-            let used = indices(&all, &columns_in([condition]).into_iter().map_into().collect_vec())?;
-            let source = |&index: &usize| match index.checked_sub(sides[0].fields().len()) {
-                Some(index) => ColumnIndex { index, side: JoinSide::Right },
-                None => ColumnIndex { index, side: JoinSide::Left },
-            };
-            let schema = schema_of(used.iter().map(|&index| Arc::clone(&all[index])));
-            Ok(JoinFilter::new(self.expr(condition, schema.fields())?, used.iter().map(source).collect(), schema))
-        });
-        let (filter, left, right) = (filter.transpose()?, Arc::clone(&inputs[0]), Arc::clone(&inputs[1]));
-        let pair = |(l, r): &(Expr, Expr)| Ok((self.expr(l, sides[0].fields())?, self.expr(r, sides[1].fields())?));
-        let on = join.on.iter().map(pair).collect::<Result<Vec<_>>>()?;
-        let exec: Exec = if on.is_empty() {
-            Arc::new(NestedLoopJoinExec::try_new(left, right, filter, &join.kind, None)?)
-        } else {
-            let order = vec![SortOptions::default(); on.len()];
-            Arc::new(SortMergeJoinExec::try_new(left, right, on, filter, join.kind, order, join.nulls)?)
-        };
-        let emitted = (0..2).filter(|&side| join.emits(side)).flat_map(|side| sides[side].fields()).chain(&join.mark);
-        rename(SortWhereRequired.optimize(exec, self.state.config_options())?, &emitted.cloned().collect_vec())
+    fn library(&self, library: &Library, inputs: Vec<Exec>) -> Result<Exec> {
+        let inputs = inputs.into_iter().zip(&library.input_columns).map(|(input, names)| select(input, names));
+        let mut inputs: Vec<_> = inputs.try_collect()?;
+        let mut exec = plan_over(&library.plan, inputs.clone(), &self.state)?;
+        if exec.is::<WindowAggExec>() {
+            let claim = Operator::Claim(Claim { purpose: "a window over whole partitions".into() });
+            inputs[0] = claim.into_plan(inputs[0].schema(), vec![Arc::clone(&inputs[0])]);
+            exec = plan_over(&library.plan, inputs, &self.state)?;
+        }
+        rename(exec, &library.fields)
     }
 
     /// DataFusion plans an aggregate as a final phase over a partial one. Each phase of ours is taken from that pair.

@@ -106,8 +106,6 @@ pub(crate) struct Join {
     pub mark: Option<FieldRef>,
     /// Set when the node is placed, after which the left input is the build side.
     pub placed: Option<(Strategy, String)>,
-    /// Runs as one of DataFusion's joins, which are slower but can spill. Set when the node is placed.
-    pub spills: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
@@ -242,15 +240,7 @@ impl Plan {
 
 impl Join {
     pub fn inner(on: Vec<(Expr, Expr)>, condition: Option<Expr>) -> Self {
-        Self {
-            kind: JoinType::Inner,
-            on,
-            condition,
-            nulls: NullEquality::NullEqualsNothing,
-            mark: None,
-            placed: None,
-            spills: false,
-        }
+        Self { kind: JoinType::Inner, on, condition, nulls: NullEquality::NullEqualsNothing, mark: None, placed: None }
     }
 
     /// Whether the columns of the left (0) or right (1) side are in the output.

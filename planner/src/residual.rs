@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::FieldRef;
 use collet_proto::StageId;
-use datafusion::common::{Result, ScalarValue, exec_err, internal_datafusion_err};
+use datafusion::common::{Result, ScalarValue, exec_err};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use itertools::Itertools;
@@ -63,12 +63,12 @@ impl Planner {
     /// `plan` has been optimised in `state`.
     pub fn new(plan: &LogicalPlan, mut state: SessionState) -> Result<Self> {
         let (settings, options) = (Settings::of(&state), settings::for_executors(state.config_options()));
-        Self::pin(&mut state);
+        settings::pin(&mut state);
         Ok(Self {
             subplans: import(plan, &settings, &mut Names::default())?,
             caution: Caution::None,
+            lowering: Lowering { state, scalars: HashMap::new(), may_spill: settings.allows(Rule::MemoryFallback) },
             settings,
-            lowering: Lowering { state, scalars: HashMap::new() },
             options,
             finished_subplans: BTreeSet::new(),
             ordered: BTreeSet::new(),
@@ -82,12 +82,8 @@ impl Planner {
     /// DataFusion's logical optimisation, under the options that right answers depend on.
     pub fn optimize(plan: &LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
         let mut state = state.clone();
-        Self::pin(&mut state);
+        settings::pin(&mut state);
         state.optimize(plan)
-    }
-
-    fn pin(state: &mut SessionState) {
-        settings::pin(state.config_mut().options_mut());
     }
 
     /// The stages to start now. The query is over when a stage of [`Exchange::Result`] has run.
@@ -100,13 +96,14 @@ impl Planner {
         };
         let mut stages = Vec::new();
         for index in 0..self.subplans.len() {
-            let Subplan { plan, purpose, needs, .. } = &mut self.subplans[index];
+            let Subplan { plan, purpose, needs, reason, .. } = &mut self.subplans[index];
             let exchange = match purpose {
                 Purpose::Scalar => Exchange::Scalar,
                 Purpose::Shared => Exchange::Broadcast,
                 Purpose::Result => Exchange::Result,
             };
             let Some(plan) = plan.take_if(|_| needs.is_subset(&self.finished_subplans)) else { continue };
+            self.decisions.extend(reason.take());
             let plan = self.improve(index, &plan, cluster)?;
             let cuts = Placer::new(&self.settings, cluster, &self.lowering, self.caution).cuts(&plan, exchange)?;
             let mut residual = Some(Arc::clone(&plan));
@@ -235,7 +232,8 @@ impl Planner {
     ///
     /// Without an `output` the stage is taken to have met its estimate, which is how `EXPLAIN` goes on.
     pub fn finish(&mut self, id: StageId, output: Option<Output>, rows: &[RecordBatch]) -> Result<()> {
-        let running = self.running.remove(&id).ok_or_else(|| internal_datafusion_err!("{id} finished twice"))?;
+        // It may have been declared unneeded just as it ended.
+        let Some(running) = self.running.remove(&id) else { return Ok(()) };
         self.stored.insert(id);
         if running.exchange == Exchange::Sample {
             return self.take_sample(id, &running, output, rows);
@@ -245,7 +243,9 @@ impl Planner {
             || running.estimate.clone(),
             |output| running.estimate.measured(output, is_unfiltered(&running.replaced)),
         ));
-        let (measured, estimated_bytes) = (output.is_some(), running.expected.bytes());
+        let first_estimate =
+            running.replaced.finished().map_or(running.expected.bytes(), |earlier| earlier.estimated_bytes);
+        let (measured, estimated_bytes) = (output.is_some(), first_estimate);
         let output = output.unwrap_or(running.expected);
         let stage = Arc::new(Finished { id, exchange: running.exchange, output, measured, estimated_bytes });
         if running.ends_subplan {
@@ -296,7 +296,7 @@ impl Planner {
             Sample::Keys(rows.into())
         };
         self.replace(&mut |plan| {
-            let read = plan.as_read().filter(|read| waits_for(read, id))?;
+            let read = plan.as_read().filter(|read| awaited_stage(read) == Some(id))?;
             Some(plan.with(Node::Read(Read { sample: Some(sample.clone()), ..read.clone() }), vec![]))
         })
     }
@@ -305,11 +305,11 @@ impl Planner {
     ///
     /// Returns false if there is no way to use less.
     pub fn take_back(&mut self, id: StageId) -> Result<bool> {
-        let running = self.running.remove(&id).ok_or_else(|| internal_datafusion_err!("{id} is not running"))?;
+        let Some(running) = self.running.remove(&id) else { return Ok(true) };
         let (caution, remedy) = match running.caution {
             _ if !self.settings.allows(Rule::MemoryFallback) => return Ok(false),
             Caution::None => (Caution::Smaller, "smaller broadcasts and buckets"),
-            Caution::Smaller => (Caution::Spilling, "joins that spill"),
+            Caution::Smaller => (Caution::Spilling, "joins that can spill"),
             Caution::Spilling => return Ok(false),
         };
         self.caution = self.caution.max(caution);
@@ -323,7 +323,7 @@ impl Planner {
             // A final aggregate came into the plan together with the leaf below it.
             let is_final = matches!(&plan.node, Node::Aggregate(Aggregate { phase: Phase::Final(_), .. }));
             let leaf = if is_final { &plan.inputs[0] } else { plan };
-            leaf.as_read().filter(|read| waits_for(read, id)).map(|_| Arc::clone(&running.replaced))
+            leaf.as_read().filter(|read| awaited_stage(read) == Some(id)).map(|_| Arc::clone(&running.replaced))
         })?;
         Ok(true)
     }
@@ -335,9 +335,12 @@ impl Planner {
         Ok(())
     }
 
-    /// The finished stages that nothing will read any more. Each is returned once.
+    /// The stages, finished or running, that nothing will read any more. Each is returned once.
     pub fn take_unneeded(&mut self) -> Vec<StageId> {
         let plans = self.subplans.iter().filter_map(|subplan| subplan.plan.as_ref());
+        let awaited = plans.clone().flat_map(|plan| plan.reads()).filter_map(awaited_stage).collect_vec();
+        let dropped = self.running.extract_if(.., |id, stage| !stage.ends_subplan && !awaited.contains(id));
+        self.stored.extend(dropped.map(|(id, _)| id));
         let plans = plans.chain(self.running.values().map(|stage| &stage.replaced));
         let needed: BTreeSet<_> = plans.flat_map(|plan| stages_read(plan)).collect();
         self.stored.extract_if(.., |stage| !needed.contains(stage)).collect()
@@ -353,9 +356,11 @@ fn is_unfiltered(plan: &Plan) -> bool {
     })
 }
 
-fn waits_for(read: &Read, id: StageId) -> bool {
-    matches!(read.source, Source::Running(stage) if stage == id)
-        || matches!(read.sample, Some(Sample::Running(stage)) if stage == id)
+fn awaited_stage(read: &Read) -> Option<StageId> {
+    match (&read.source, &read.sample) {
+        (Source::Running(stage), _) | (_, Some(Sample::Running(stage))) => Some(*stage),
+        _ => None,
+    }
 }
 
 fn stages_read(plan: &Plan) -> impl Iterator<Item = StageId> {

@@ -141,7 +141,8 @@ pub fn session_state() -> SessionState {
 }
 
 /// Overrides the options on which right answers depend, whatever the session has set.
-pub(crate) fn pin(options: &mut ConfigOptions) {
+pub(crate) fn pin(state: &mut SessionState) {
+    let options = state.config_mut().options_mut();
     // Collet owns distribution: DataFusion plans for one task at a time.
     options.execution.target_partitions = 1;
     // Every column that crosses a stage is nullable, whatever the logical plan has proved.

@@ -4,7 +4,9 @@
 //! in one group, so this operator also runs cross joins and joins on inequalities.
 
 mod directory;
+mod existence;
 mod probe;
+mod spilling;
 mod table;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -18,19 +20,23 @@ use arrow::buffer::BooleanBuffer;
 use arrow::compute::concat_batches;
 use arrow::datatypes::{Schema, SchemaRef};
 use bytes::Bytes;
-use collet_proto::wire;
+use collet_proto::{TaskError, wire};
 use datafusion::common::{JoinType, NullEquality, Result, exec_err, internal_err};
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::common::collect as collect_batches;
-use futures::TryStreamExt;
+use futures::{TryFutureExt, TryStreamExt};
 
-use self::probe::{Emits, Gather, Lone, Prober, unset_bits};
+use self::existence::BuildMatches;
+use self::probe::{Emits, Gather, Lone, Prober};
 pub(crate) use self::table::JoinTable;
 use crate::codec::{decode_expr, decode_exprs};
 use crate::shared::{Held, collect, reserve};
-use crate::task::{Batches, Task, evaluate};
+use crate::task::{Batches, Task, classify, evaluate};
 use crate::write::matches_schema;
+
+/// What each row takes while it is being indexed: its code, its group and its place in that group.
+const BUILDING_BYTES: usize = 16;
 
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Join {
@@ -55,6 +61,9 @@ pub struct Join {
     pub condition_columns: Vec<u32>,
     #[prost(uint32, repeated, tag = "9")]
     pub columns: Vec<u32>,
+    /// If the table does not fit in memory, join in a way that spills. Not for a broadcast join.
+    #[prost(bool, tag = "10")]
+    pub may_spill: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
@@ -83,23 +92,41 @@ impl Join {
     ) -> Result<Batches> {
         let prober = self.prober(&build.schema(), &probe.schema(), schema, &context)?;
         let (join, build, probe) = (self.clone(), Arc::clone(build), Arc::clone(probe));
-        let meter = (self.sharing() == Sharing::Partitioned).then(|| Task::of(&context)).transpose()?;
-        let batches = async_stream::try_stream! {
-            let table = join.table(&build, &context).await?;
-            let table = &table.value;
-            let build_rows = table.rows.num_rows();
+        let batches = async move {
+            match join.table(&build, &context).await {
+                Ok(table) => join.hash(prober, table, probe, context),
+                Err(error) if join.may_spill && matches!(classify(&error), TaskError::OutOfMemory(_)) => {
+                    join.spill(&prober, build, probe, context)
+                }
+                Err(error) => Err(error),
+            }
+        };
+        Ok(Box::pin(batches.try_flatten_stream().try_filter(|batch| std::future::ready(batch.num_rows() > 0))))
+    }
+
+    fn hash(
+        self,
+        prober: Prober,
+        table: Arc<Held<JoinTable>>,
+        probe: Arc<dyn ExecutionPlan>,
+        context: Arc<TaskContext>,
+    ) -> Result<Batches> {
+        let meter =
+            (self.sharing() == Sharing::Partitioned && prober.emits.pairs).then(|| Task::of(&context)).transpose()?;
+        Ok(Box::pin(async_stream::try_stream! {
+            let (table, build_rows) = (&table.value, table.value.rows.num_rows());
             if build_rows == 0 && matches!(prober.emits.probe, Lone::Nothing | Lone::Matched) {
                 return;
             }
-            let (matched, range) = match join.finishing(build_rows, &context).await? {
+            let (matched, range) = match self.finishing(build_rows, &context).await? {
                 Some(finishing) => finishing,
                 None => {
-                    let mut matched = unset_bits(if prober.emits.build == Lone::Nothing { 0 } else { build_rows });
+                    let mut matched = BuildMatches::new(if prober.emits.build == Lone::Nothing { 0 } else { build_rows });
                     let mut batches = probe.execute(0, Arc::clone(&context))?;
                     while let Some(batch) = batches.try_next().await? {
                         let mut batch = prober.start(table, batch)?;
                         if let Some(task) = &meter {
-                            task.count_pairs(prober.pairs_to_visit(table, &batch));
+                            task.count_pairs(table.count_pairs(&batch.hits));
                             // The rest are only counted, which tells the scheduler how many tasks to make of this one.
                             if task.is_oversized() {
                                 continue;
@@ -117,16 +144,17 @@ impl Join {
                     if meter.as_ref().is_some_and(|task| task.is_oversized()) {
                         exec_err!("the task has too many pairs")?;
                     }
-                    join.settle(matched.finish(), &context)?
+                    self.settle(matched.bits.finish(), &context)?
                 }
             };
             for start in range.clone().step_by(prober.batch_rows) {
                 yield prober.lone_build_rows(table, &matched, start..range.end.min(start + prober.batch_rows))?;
             }
-        };
-        Ok(Box::pin(TryStreamExt::try_filter(batches, |batch: &arrow::array::RecordBatch| {
-            std::future::ready(batch.num_rows() > 0)
-        })))
+        }))
+    }
+
+    fn nulls(&self) -> NullEquality {
+        if self.nulls_match { NullEquality::NullEqualsNull } else { NullEquality::NullEqualsNothing }
     }
 
     fn prober(&self, build: &Schema, probe: &Schema, schema: SchemaRef, context: &TaskContext) -> Result<Prober> {
@@ -152,9 +180,10 @@ impl Join {
         let memory = reserve("a join's build side", context);
         let index = |Held { value: rows, memory }: Held<_>| -> Result<_> {
             let keys = evaluate(&decode_exprs(&self.build_keys, &build.schema(), context)?, &rows)?;
-            let nulls = if self.nulls_match { NullEquality::NullEqualsNull } else { NullEquality::NullEqualsNothing };
-            let table = JoinTable::new(rows, &keys, nulls)?;
-            memory.try_grow(table.index_bytes())?;
+            let for_rows = memory.size();
+            memory.try_grow(BUILDING_BYTES * rows.num_rows())?;
+            let table = JoinTable::new(rows, &keys, self.nulls())?;
+            memory.try_resize(for_rows + table.index_bytes())?;
             Ok(Held { value: table, memory })
         };
         if self.sharing() != Sharing::Broadcast {

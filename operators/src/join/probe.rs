@@ -10,6 +10,7 @@ use arrow::datatypes::SchemaRef;
 use datafusion::common::{JoinType, Result};
 use datafusion::physical_expr::PhysicalExpr;
 
+use super::existence::{self, BuildMatches, unset_bits};
 use super::table::{Hits, JoinTable, Pairs};
 use crate::read::true_rows;
 use crate::task::evaluate;
@@ -80,14 +81,8 @@ pub(super) struct Prober {
 /// One probe batch on its way through the join.
 pub(super) struct Probe {
     batch: RecordBatch,
-    hits: Hits,
+    pub hits: Hits,
     matched: BooleanBufferBuilder,
-}
-
-pub(super) fn unset_bits(count: usize) -> BooleanBufferBuilder {
-    let mut bits = BooleanBufferBuilder::new(count);
-    bits.append_n(count, false);
-    bits
 }
 
 impl Prober {
@@ -96,35 +91,30 @@ impl Prober {
         Ok(Probe { matched: unset_bits(batch.num_rows()), batch, hits })
     }
 
-    fn visits_pairs(&self) -> bool {
-        self.emits.pairs || self.condition.is_some()
-    }
-
-    /// The work that a batch will take, known before any of it is done.
-    pub fn pairs_to_visit(&self, table: &JoinTable, probe: &Probe) -> u64 {
-        if self.visits_pairs() { table.count_pairs(&probe.hits) } else { 0 }
-    }
-
     /// Works through a bounded number of pairs. `None` when there are no more; a batch may be empty.
     pub fn step(
         &self,
         table: &JoinTable,
         probe: &mut Probe,
-        build_matched: &mut BooleanBufferBuilder,
+        build_matched: &mut BuildMatches,
     ) -> Result<Option<RecordBatch>> {
-        if !self.visits_pairs() {
-            self.mark_groups(table, probe, build_matched);
-            return Ok(None);
-        }
-        let Some(mut pairs) = table.pairs(&mut probe.hits, self.batch_rows) else { return Ok(None) };
+        let pairs = match self.emits {
+            Emits { pairs: true, .. } => table.pairs(&mut probe.hits, self.batch_rows),
+            _ if self.condition.is_none() => {
+                self.mark_groups(table, probe, &mut build_matched.bits);
+                None
+            }
+            Emits { probe: Lone::Nothing, .. } => build_matched.next_pairs(table, &mut probe.hits, self.batch_rows),
+            _ => existence::next_pairs(table, &mut probe.hits, &probe.matched, self.batch_rows),
+        };
+        let Some(mut pairs) = pairs else { return Ok(None) };
         if let Some((condition, columns)) = &self.condition {
-            let candidates = Pairs { build: pairs.build.clone(), probe: pairs.probe.clone() };
-            let passed = true_rows(condition, &self.paired(columns, table, &probe.batch, candidates)?)?;
+            let passed = true_rows(condition, &self.paired(columns, table, &probe.batch, pairs.clone())?)?;
             let keep = |rows: &[u32]| passed.set_indices().map(|pair| rows[pair]).collect();
             pairs = Pairs { build: keep(&pairs.build), probe: keep(&pairs.probe) };
         }
         if self.emits.build != Lone::Nothing {
-            pairs.build.iter().for_each(|&row| build_matched.set_bit(row as usize, true));
+            pairs.build.iter().for_each(|&row| build_matched.bits.set_bit(row as usize, true));
         }
         if self.emits.probe != Lone::Nothing {
             pairs.probe.iter().for_each(|&row| probe.matched.set_bit(row as usize, true));

@@ -18,12 +18,13 @@ pub(crate) struct JoinTable {
 pub(super) struct Hits {
     pub probe_rows: Vec<u32>,
     pub groups: Vec<u32>,
-    next: usize,
+    pub next: usize,
     /// How many members of the next hit's group have been handed out.
-    taken: usize,
+    pub taken: usize,
 }
 
 /// Rows with equal keys, side by side.
+#[derive(Clone, Default)]
 pub(super) struct Pairs {
     pub build: Vec<u32>,
     pub probe: Vec<u32>,

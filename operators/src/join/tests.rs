@@ -110,6 +110,7 @@ fn both_joins(case: &Case) -> [Arc<dyn ExecutionPlan>; 2] {
         nulls_match: case.nulls == NullEquality::NullEqualsNull,
         condition: case.conditional.then(|| encode_expr(&condition).unwrap()),
         condition_columns: vec![2, 5],
+        may_spill: false,
         columns: theirs.schema().fields().iter().map(|field| number(field).unwrap() as u32).collect(),
     };
     [Operator::Join(join).into_plan(theirs.schema(), vec![build, probe]), theirs]

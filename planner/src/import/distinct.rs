@@ -7,19 +7,34 @@
 use std::sync::Arc;
 
 use arrow::datatypes::FieldRef;
+use bytesize::ByteSize;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{NullEquality, Result, internal_datafusion_err};
+use datafusion::common::{DFSchema, NullEquality, Result, ScalarValue, internal_datafusion_err};
 use datafusion::logical_expr::expr::AggregateFunction;
-use datafusion::logical_expr::{Expr, ExprSchemable, when};
+use datafusion::logical_expr::{Expr, ExprSchemable, lit, when};
 use itertools::Itertools;
 
-use super::{Imported, Importer, Purpose};
+use super::Importer;
 use crate::lower::logical_schema;
 use crate::plan::{Aggregate, Join, Node, Phase, Plan, PlanRef, column, columns_in, names, position};
 use crate::rules::Rule;
 
-/// Sets of fewer values than this merge faster than the extra stages would run.
-const MANY_ROWS: f64 = 1e6;
+/// Makes -0.0 and 0.0 one value in a distinct aggregate. A grouping takes them for one, and DataFusion's sets do not.
+pub(super) fn with_one_zero(value: &Expr, schema: &DFSchema) -> Result<Expr> {
+    let mut value = value.clone().unalias_nested().data;
+    if let Expr::AggregateFunction(AggregateFunction { params, .. }) = &mut value
+        && params.distinct
+        && params.order_by.is_empty()
+    {
+        for argument in &mut params.args {
+            let kind = argument.get_type(schema)?;
+            if kind.is_floating() && argument.any_column_refs() {
+                *argument = argument.clone() + lit(ScalarValue::new_zero(&kind)?);
+            }
+        }
+    }
+    Ok(value)
+}
 
 /// The value that an aggregate takes the distinct ones of, with rows that its `FILTER` rejects as NULL.
 fn distinct_argument(value: &Expr) -> Option<Expr> {
@@ -39,11 +54,10 @@ fn whole(keys: Vec<FieldRef>, values: Vec<(FieldRef, Expr)>, input: PlanRef) -> 
 
 impl Importer<'_> {
     pub(super) fn should_spread(&self, aggregate: &Aggregate, input: &Plan) -> bool {
-        let many = if self.settings.task_bytes > 0 { self.settings.task_bytes as f64 } else { MANY_ROWS };
         self.settings.allows(Rule::SpreadDistinct)
             && aggregate.sets.is_none()
             && aggregate.values.iter().any(|(_, value)| distinct_argument(value).is_some())
-            && input.estimate().rows > many
+            && input.estimate().bytes() > self.large_bytes()
     }
 
     /// A plan with the same columns as the aggregate.
@@ -52,10 +66,10 @@ impl Importer<'_> {
         used.extend(aggregate.keys.iter().map(|key| key.name().as_str()));
         let stored = input.columns.iter().filter(|field| used.contains(field.name().as_str()));
         let stored = stored.unique_by(|field| field.name()).cloned().collect_vec();
-        // The input was imported as part of this subplan, and takes the needs so far with it.
-        let needs = self.needs.clone();
-        let subplan = self.subplan(Purpose::Shared, |_| Ok(Imported { plan: input, columns: names(&stored) }))?;
-        self.subplans[subplan].needs = needs;
+        let size = ByteSize(input.estimate().bytes() as u64);
+        let subplan = self.share(input, names(&stored))?;
+        self.subplans[subplan].reason =
+            Some(format!("{}: about {size} of values are to be made distinct", Rule::SpreadDistinct));
 
         let mut joined: Option<(PlanRef, Vec<Expr>)> = None;
         for argument in aggregate.values.iter().map(|(_, value)| distinct_argument(value)).unique() {

@@ -2,6 +2,7 @@
 
 mod distinct;
 mod library;
+mod not_in;
 mod repeats;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -9,12 +10,14 @@ use std::sync::Arc;
 
 use arrow::datatypes::{Field, FieldRef};
 use collet_storage::Table;
-use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchema, Result, internal_datafusion_err, not_impl_err};
 use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::expr::Placeholder;
 use datafusion::logical_expr::utils::grouping_set_to_exprlist;
-use datafusion::logical_expr::{self as df, Expr, FetchType, LogicalPlan, MaterializedCtePlan, SkipType};
+use datafusion::logical_expr::{
+    self as df, Expr, ExprSchemable, FetchType, LogicalPlan, MaterializedCtePlan, SkipType,
+};
 use itertools::Itertools;
 
 pub use self::library::work_table;
@@ -22,6 +25,10 @@ use crate::estimate::{Estimate, Known, of_table};
 use crate::plan::{Aggregate, Join, Node, Phase, Plan, PlanRef, Read, Source, column, names};
 use crate::rules::Rule;
 use crate::settings::Settings;
+
+const LARGE_BYTES: f64 = (8 << 20) as f64;
+/// A top-k of this size is left alone however small the tasks are.
+const LEAST_TOP_BYTES: f64 = 4096.0;
 
 /// A part of the query that ends in a stage of its own.
 pub(crate) struct Subplan {
@@ -32,6 +39,8 @@ pub(crate) struct Subplan {
     pub purpose: Purpose,
     /// The subplans that must finish before this one can be planned.
     pub needs: BTreeSet<usize>,
+    /// The decision that made it, if a rule did.
+    pub reason: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,6 +62,17 @@ pub(crate) fn scalar_name(subplan: usize) -> String {
 pub(crate) struct Names(HashMap<String, usize>);
 
 impl Names {
+    /// Inside a lambda, a parameter would hide a column of the same name.
+    fn avoid_lambda_parameters(&mut self, plan: &LogicalPlan) -> Result<()> {
+        let mut avoid = |expr: &Expr| {
+            if let Expr::Lambda(lambda) = expr {
+                self.0.extend(lambda.params.iter().map(|name| (name.clone(), 1)));
+            }
+            Ok(TreeNodeRecursion::Continue)
+        };
+        plan.apply_with_subqueries(|node| node.apply_expressions(|expr| expr.apply(&mut avoid))).map(drop)
+    }
+
     /// The name of a computed column is its whole expression, of which the first word is enough.
     pub fn fresh(&mut self, like: &Field) -> FieldRef {
         let word = like.name().split(|c: char| !c.is_alphanumeric() && c != '_').next();
@@ -67,6 +87,7 @@ impl Names {
 /// The query's subplans, each after those it needs and the result last.
 pub(crate) fn import(plan: &LogicalPlan, settings: &Settings, names: &mut Names) -> Result<Vec<Subplan>> {
     let repeated = if settings.allows(Rule::SharedSubplan) { repeats::find(plan)? } else { HashSet::new() };
+    names.avoid_lambda_parameters(plan)?;
     let mut importer = Importer {
         names,
         settings,
@@ -110,11 +131,36 @@ impl Imported {
 }
 
 impl Importer<'_> {
+    /// An input above this size is worth a few more stages, to keep it out of any one task's memory.
+    fn large_bytes(&self) -> f64 {
+        if self.settings.task_bytes > 0 { self.settings.task_bytes as f64 } else { LARGE_BYTES }
+    }
+
+    /// Stores the named columns of a plan that has been imported already, to be read in several places.
+    fn share(&mut self, plan: PlanRef, columns: Vec<String>) -> Result<usize> {
+        // The plan was imported as part of this subplan, and takes the needs so far with it.
+        let needs = self.needs.clone();
+        self.subplan(Purpose::Shared, |importer| {
+            importer.needs = needs;
+            Ok(Imported { plan, columns })
+        })
+    }
+
+    /// An expression for the one value of a plan.
+    fn scalar(&mut self, field: &Field, import: impl FnOnce(&mut Self) -> Result<Imported>) -> Result<Expr> {
+        // A second row is all it takes to know that there are too many.
+        let two_rows = Node::Limit { skip: 0, fetch: Some(2) };
+        let subplan = self.subplan(Purpose::Scalar, |importer| Ok(import(importer)?.under(two_rows)))?;
+        self.needs.insert(subplan);
+        let field = Arc::new(field.clone().with_nullable(true));
+        Ok(Expr::Placeholder(Placeholder::new_with_field(scalar_name(subplan), Some(field))))
+    }
+
     fn subplan(&mut self, purpose: Purpose, import: impl FnOnce(&mut Self) -> Result<Imported>) -> Result<usize> {
         let outer = std::mem::take(&mut self.needs);
         let Imported { plan, columns } = import(self)?;
         let needs = std::mem::replace(&mut self.needs, outer);
-        self.subplans.push(Subplan { plan: Some(plan), columns, purpose, needs });
+        self.subplans.push(Subplan { plan: Some(plan), columns, purpose, needs, reason: None });
         Ok(self.subplans.len() - 1)
     }
 
@@ -142,6 +188,8 @@ impl Importer<'_> {
             None => self.subplan(Purpose::Shared, |importer| importer.node(plan))?,
         };
         self.known.insert(plan.clone(), subplan);
+        self.subplans[subplan].reason =
+            Some(format!("{}: the query has this part more than once", Rule::SharedSubplan));
         Ok(self.read_subplan(subplan, plan.schema().fields()))
     }
 
@@ -157,12 +205,20 @@ impl Importer<'_> {
             }
             LogicalPlan::Filter(filter) => self.filter(filter),
             LogicalPlan::Join(join) if !join.null_aware => self.join(join),
+            LogicalPlan::Join(join) if not_in::is_simple(join) => self.not_in(join),
             LogicalPlan::Aggregate(aggregate) => self.aggregate(aggregate),
             LogicalPlan::Sort(sort) => {
                 let input = self.plan(&sort.input)?;
                 let exprs = self.exprs(sort.expr.iter().map(|key| &key.expr), sort.input.schema(), &input.columns)?;
                 let keys = sort.expr.iter().zip(exprs).map(|(key, expr)| key.with_expr(expr)).collect();
-                Ok(input.under(Node::Sort { keys, fetch: sort.fetch }))
+                // A top-k cannot spill.
+                let row_bytes = || input.plan.estimate().row_bytes().max(1.0);
+                Ok(match sort.fetch {
+                    Some(fetch) if fetch as f64 * row_bytes() > self.large_bytes().max(LEAST_TOP_BYTES) => {
+                        input.under(Node::Sort { keys, fetch: None }).under(Node::Limit { skip: 0, fetch: Some(fetch) })
+                    }
+                    fetch => input.under(Node::Sort { keys, fetch }),
+                })
             }
             LogicalPlan::Limit(limit) => match (limit.get_skip_type()?, limit.get_fetch_type()?) {
                 (SkipType::Literal(skip), FetchType::Literal(fetch)) => {
@@ -237,8 +293,8 @@ impl Importer<'_> {
 
     fn join(&mut self, join: &df::Join) -> Result<Imported> {
         let (left, right) = (self.plan(&join.left)?, self.plan(&join.right)?);
-        let left_keys = self.exprs(join.on.iter().map(|pair| &pair.0), join.left.schema(), &left.columns)?;
-        let right_keys = self.exprs(join.on.iter().map(|pair| &pair.1), join.right.schema(), &right.columns)?;
+        let (left, left_keys) = self.join_keys(left, join.on.iter().map(|pair| &pair.0), join.left.schema())?;
+        let (right, right_keys) = self.join_keys(right, join.on.iter().map(|pair| &pair.1), join.right.schema())?;
         let condition = join.filter.as_ref().map(|filter| {
             let both = join.left.schema().join(join.right.schema())?;
             self.expr(filter, &both, &[left.columns.as_slice(), &right.columns].concat())
@@ -252,6 +308,25 @@ impl Importer<'_> {
         let columns =
             sides.flat_map(|(_, columns)| columns).chain(node.mark.iter().map(|f| f.name().clone())).collect();
         Ok(Imported { plan: Plan::new(Node::Join(node), vec![left.plan, right.plan]), columns })
+    }
+
+    /// A key is evaluated to pick a bucket and again to join, so a volatile one is first made a column.
+    fn join_keys<'e>(
+        &mut self,
+        mut side: Imported,
+        keys: impl Iterator<Item = &'e Expr>,
+        schema: &DFSchema,
+    ) -> Result<(Imported, Vec<Expr>)> {
+        let mut imported = Vec::new();
+        for key in keys {
+            let mut expr = self.expr(key, schema, &side.columns)?;
+            if expr.is_volatile() {
+                let computed = self.compute(side.plan, vec![expr], &[key.to_field(schema)?.1], false);
+                (side.plan, expr) = (computed.plan, column(&computed.columns[0]));
+            }
+            imported.push(expr);
+        }
+        Ok((side, imported))
     }
 
     fn aggregate(&mut self, aggregate: &df::Aggregate) -> Result<Imported> {
@@ -273,7 +348,9 @@ impl Importer<'_> {
             keys.push(self.names.fresh(&fields[written.len()]));
             columns = names(&keys);
         }
-        let exprs = self.exprs(&aggregate.aggr_expr, schema, &input.columns)?;
+        let exprs: Vec<_> =
+            aggregate.aggr_expr.iter().map(|expr| distinct::with_one_zero(expr, schema)).try_collect()?;
+        let exprs = self.exprs(&exprs, schema, &input.columns)?;
         let values = fields[columns.len()..].iter().map(|field| self.names.fresh(field)).zip(exprs).collect_vec();
         columns.extend(values.iter().map(|(field, _)| field.name().clone()));
         let aggregate = Aggregate { keys, sets, values, phase: Phase::Whole };
@@ -297,15 +374,9 @@ impl Importer<'_> {
     fn expr(&mut self, expr: &Expr, schema: &DFSchema, columns: &[String]) -> Result<Expr> {
         let rewritten = expr.clone().unalias_nested().data.transform_up(|expr| match expr {
             Expr::Column(written) => Ok(Transformed::yes(column(&columns[schema.index_of_column(&written)?]))),
-            Expr::ScalarSubquery(query) if query.outer_ref_columns.is_empty() => {
-                // A second row is all it takes to know that there are too many.
-                let two_rows = Node::Limit { skip: 0, fetch: Some(2) };
-                let subplan =
-                    self.subplan(Purpose::Scalar, |importer| Ok(importer.plan(&query.subquery)?.under(two_rows)))?;
-                self.needs.insert(subplan);
-                let field = Arc::new(query.subquery.schema().field(0).as_ref().clone().with_nullable(true));
-                Ok(Transformed::yes(Expr::Placeholder(Placeholder::new_with_field(scalar_name(subplan), Some(field)))))
-            }
+            Expr::ScalarSubquery(query) if query.outer_ref_columns.is_empty() => self
+                .scalar(query.subquery.schema().field(0), |importer| importer.plan(&query.subquery))
+                .map(Transformed::yes),
             other => Ok(Transformed::no(other)),
         });
         Ok(rewritten?.data)

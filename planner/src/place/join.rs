@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use collet_operators::emits_build_rows;
-use datafusion::common::Result;
+use datafusion::common::{JoinType, NullEquality, Result};
 use datafusion::logical_expr::Expr;
 use itertools::Itertools;
 
-use super::{Caution, Hashed, Pipeline, Placer, Share, Spread};
+use super::{Caution, Cut, Hashed, Pipeline, Placer, Share, Spread};
 use crate::plan::{Join, Node, Plan, PlanRef, Strategy};
 use crate::rules::{Rule, join_strategy};
 use crate::settings::JoinStrategy;
@@ -21,12 +21,12 @@ impl Placer<'_> {
         let side = join_strategy::build_side(&plan.inputs);
         let mut join = if side == 0 { join.clone() } else { join.swapped() };
         let (build, probe) = (&plan.inputs[side], &plan.inputs[1 - side]);
-        join.spills = self.caution == Caution::Spilling;
-        let (strategy, reason) = match (join.spills, join.on.is_empty()) {
+        let spills = self.caution == Caution::Spilling;
+        let (strategy, reason) = match (spills, join.on.is_empty()) {
             (false, _) => join_strategy::choose(&join, build, probe, self.settings, self.cluster),
             (true, keyless) => {
                 let strategy = if keyless { Strategy::Local } else { Strategy::Partitioned };
-                (strategy, format!("{}: hash joins ran out of memory", Rule::MemoryFallback))
+                (strategy, format!("{}: a broadcast join cannot spill", Rule::MemoryFallback))
             }
         };
         join.placed = Some((strategy, reason));
@@ -40,11 +40,16 @@ impl Placer<'_> {
         if let Some(together) = probed.as_ref().and_then(|probed| self.already_together(plan, &join, &built, probed)) {
             return Ok(Some(together));
         }
-        let Some(whole) = self.whole(build, !join.spills) else {
+        if let Some(probed) =
+            probed.as_ref().filter(|_| strategy == Strategy::Partitioned && self.can_stay(&join, &built))
+        {
+            return Ok(self.partition(plan, join, [(build, built), (probe, probed.clone())]));
+        }
+        let Some(whole) = self.whole(build, !spills) else {
             // Should the measurement overturn the estimate, a hashed side can still be broadcast, and the reverse
             // costs one more pass over it.
             match strategy {
-                Strategy::Partitioned => self.cut(build, built, Exchange::Hash, join.keys(0).cloned().collect()),
+                Strategy::Partitioned => self.cut_by_keys(&join, (build, built), join.keys(0).cloned().collect()),
                 Strategy::Broadcast | Strategy::Local => self.cut(build, built, Exchange::Broadcast, Vec::new()),
             };
             return Ok(None);
@@ -61,6 +66,14 @@ impl Placer<'_> {
         };
         self.cut(probe, probed, exchange, Vec::new());
         Ok(None)
+    }
+
+    /// Whether a build side is hashed by the join's keys, with no filter that might make it worth measuring again.
+    fn can_stay(&self, join: &Join, build: &Pipeline) -> bool {
+        let keys = join.keys(0).cloned().collect_vec();
+        let may_shrink = build.plan.nodes().iter().any(|plan| matches!(plan.node, Node::Filter(_) | Node::Join(_)));
+        matches!(&build.spread, Spread::Hashed(hashed) if hashed.keys_among(&keys).is_some())
+            && (!may_shrink || self.settings.join_strategy == JoinStrategy::Partitioned)
     }
 
     /// Joins the sides where they are, if rows that match are already in one task. Then there is nothing to measure.
@@ -141,10 +154,19 @@ impl Placer<'_> {
                 Some((_, places)) => places.iter().map(|&place| keys[side][place].clone()).collect(),
                 None => keys[side].clone(),
             };
-            let cut = self.cut(residual, pipeline, Exchange::Hash, keys);
+            let cut = self.cut_by_keys(&join, (residual, pipeline), keys);
             cut.buckets = cut.buckets.max(least_buckets);
         }
         None
+    }
+
+    fn cut_by_keys(&mut self, join: &Join, (residual, pipeline): Side, keys: Vec<Expr>) -> &mut Cut {
+        // Neither side of a full join can be split later, and its output is in no bucket order anyway.
+        let spreads_nulls =
+            join.kind == JoinType::Full && join.nulls == NullEquality::NullEqualsNothing && self.sizing.splits_skew;
+        let cut = self.cut(residual, pipeline, Exchange::Hash, keys);
+        cut.spreads_nulls = spreads_nulls;
+        cut
     }
 
     /// Gives each task the same buckets of both sides.

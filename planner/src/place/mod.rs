@@ -37,7 +37,7 @@ pub(crate) enum Caution {
     None,
     /// Budgets are quartered, and no build side is taken on trust.
     Smaller,
-    /// Joins spill as well.
+    /// No join is broadcast, so that every one can spill.
     Spilling,
 }
 
@@ -56,6 +56,7 @@ pub(crate) struct Cut {
     pub keys: Vec<Expr>,
     pub buckets: u32,
     pub ranges: Option<collet_operators::Ranges>,
+    pub spreads_nulls: bool,
     /// For a sample of a table, how many rows each sampled one stands for.
     pub scale: f64,
     /// It is under a join whose build side is not measured yet, and could gain from waiting for that.
@@ -164,6 +165,7 @@ impl<'a> Placer<'a> {
             keys,
             buckets,
             ranges: None,
+            spreads_nulls: false,
             scale: 1.0,
             deferred,
         })

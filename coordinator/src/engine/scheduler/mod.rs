@@ -218,12 +218,15 @@ impl Scheduler {
         };
         query.planning = false;
         query.stages.extend(stages.into_iter().map(|stage| (stage.id, StageRun::new(id, stage, now))));
-        for stage in unneeded {
-            query.stages.entry(*stage).and_modify(|run| run.released = true);
+        let mut pointless = Vec::new();
+        for run in query.stages.values_mut().filter(|run| unneeded.contains(&run.stage.id)) {
+            run.released = true;
+            pointless.extend(run.end(now, State::Cancelled));
         }
         let stuck = query.sealed.is_empty()
             && query.result().is_none()
             && query.stages.values().all(|run| !run.record.span.is_running());
+        self.cancel(pointless);
         unneeded.iter().for_each(|&stage| self.release(Role::Shuffle, Scope::Stage(id, stage)));
         if stuck {
             self.end(

@@ -139,6 +139,11 @@ impl StageRun {
         add_each(&mut self.bucket_rows, &output.rows, |total, rows| *total += rows);
         add_each(&mut self.bucket_bytes, &output.bytes, |total, bytes| *total += bytes);
         add_each(&mut self.ranges, &output.ranges, wire::ColumnRange::include);
+        if output.work.is_some_and(|work| work.spilled_joins > 0) {
+            let task = id.task.index;
+            self.record.description +=
+                &format!("\n* memory_fallback: a table did not fit in task {task}, which used a join that spills");
+        }
         output.hot_keys.into_iter().for_each(|key| key.add_to(&mut self.hot_keys));
         if self.stage.tasks[id.task.index as usize].divisible_leaf.is_some() {
             self.pairs.add(output.work.unwrap_or_default().pairs);
