@@ -16,6 +16,8 @@ mod residual;
 mod rules;
 mod settings;
 mod stage;
+#[cfg(test)]
+mod tests;
 
 pub use import::{collet_table, work_table};
 pub use library::Slot;
