@@ -11,3 +11,4 @@ mod modes;
 mod planning;
 mod random;
 mod resources;
+mod rules;

@@ -15,6 +15,8 @@ pub enum Mode {
     WrittenOrder,
     /// Tiny tasks make each rule fire, so this is their opposite.
     RulesOff,
+    /// Tiny tasks and joins of both kinds. The corpus switches off another rule before each record.
+    OneRuleOff,
     Spill,
 }
 
@@ -51,6 +53,7 @@ impl Mode {
                 "disabled_rules = 'join_order, join_reorder, join_strategy, key_filter, sample, empty_stage, split_skew, \
                  split_explosion, range_sort, memory_fallback, spread_distinct, shared_subplan, early_limit'",
             ],
+            Self::OneRuleOff => &["task_bytes = 1", "broadcast_bytes = 500"],
             Self::WrittenOrder => &["task_bytes = 600", "join_order = 'written'"],
         }
     }
@@ -107,6 +110,7 @@ impl Deployment {
             Mode::NotAdaptive => assert_plan_changes(session, OPAQUE_FILTER, "adaptive = true").await,
             Mode::WrittenOrder => assert_plan_changes(session, BAD_ORDER, "join_order = 'auto'").await,
             Mode::RulesOff => assert_plan_changes(session, BAD_ORDER, "disabled_rules = ''").await,
+            Mode::OneRuleOff => assert_plan_changes(session, BAD_ORDER, "disabled_rules = 'join_order'").await,
             Mode::Spill => session.check("SELECT sum(spill_bytes) > 0 FROM system.stages").await,
         }
         session.until("SELECT sum(memory_bytes + spill_bytes) = 0 FROM system.nodes WHERE role = 'shuffle'").await;

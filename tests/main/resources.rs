@@ -144,7 +144,7 @@ async fn cancelling_stops_a_task_that_would_never_end() {
 }
 
 #[tokio::test]
-async fn a_join_larger_than_memory_ends_and_spares_the_executor() {
+async fn a_join_larger_than_memory_finishes_and_spares_the_executor() {
     let sandbox = Sandbox::new().await;
     MANY.write(&sandbox.data()).await;
     let coordinator = sandbox.coordinator().await;
@@ -157,10 +157,7 @@ async fn a_join_larger_than_memory_ends_and_spares_the_executor() {
     let hash = format!("SELECT count(*) FROM {side} a JOIN {side} b ON a.id = b.id AND a.text >= b.text");
     let nested_loop = format!("SELECT count(a.text) FROM {side} a LEFT JOIN small s ON a.text < s.name AND s.k = 0");
     for sql in [hash, nested_loop] {
-        match session.run(&sql).await {
-            Ok(answer) => assert_eq!(answer.rows, [["15000"]], "{sql}"),
-            Err(error) => assert!(error.to_string().contains("--memory"), "{sql}\n{error}"),
-        }
+        assert_eq!(session.number(&sql).await, 15_000, "{sql}");
     }
     assert!(executor.is_running());
     assert_eq!(session.number("SELECT sum(w) FROM small").await, 360);

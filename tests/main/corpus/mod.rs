@@ -2,8 +2,10 @@
 //!
 //! `COLLET_TEST_FILE=joins` picks the files with that in their name. `UPDATE_EXPECT=1 cargo test corpus::datafusion`
 //! rewrites the expected results from plain DataFusion. Records that only Collet can run say `skipif datafusion`.
+//! `COLLET_TEST_SEED` shifts which rule is off for which record in `each_rule_off_in_turn`.
 
 mod embedded;
+mod firing;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -79,6 +81,33 @@ async fn check(mode: Mode) {
         failed += failures(runner(&deployment), sqllogictest::parse_file(file).unwrap()).await;
     }
     assert_eq!(failed, 0, "records failed in mode {mode:?}");
+    if env::var_os("COLLET_TEST_FILE").is_none() {
+        firing::assert_rules_fired(&mut deployment.session().await, mode).await;
+    }
+    deployment.assert_effective().await;
+}
+
+/// Rules lean on each other, so one missing rule is not the same as all of them.
+#[tokio::test]
+async fn each_rule_off_in_turn() {
+    let mut deployment = Mode::OneRuleOff.deploy().await;
+    let first = env::var("COLLET_TEST_SEED").map_or(0, |seed| seed.parse().unwrap());
+    let mut failed = 0;
+    for file in files() {
+        let mut runner = runner(&deployment);
+        let mut rules = firing::RULES.iter().map(|(rule, _)| rule).cycle().skip(first % firing::RULES.len());
+        for record in sqllogictest::parse_file(file).unwrap() {
+            let rule = if matches!(record, Record::Query { .. }) { rules.next() } else { None };
+            if let Some(rule) = rule {
+                runner.run_script_async(&format!("statement ok\nSET collet.disabled_rules = '{rule}'")).await.unwrap();
+            }
+            if let Err(error) = runner.run_async(record).await {
+                eprintln!("without {rule:?}: {}", error.display(false));
+                failed += 1;
+            }
+        }
+    }
+    assert_eq!(failed, 0, "records failed with one rule off");
     deployment.assert_effective().await;
 }
 

@@ -81,6 +81,8 @@ pub const TABLES: &[Table] = &[
         groups_per_file: 3,
         sql: "SELECT id, CASE WHEN c % 5 > 0 THEN 7 ELSE a % 50 END AS k, a % 100 AS v FROM noise WHERE id < 180",
     },
+    // Has enough row groups to be sampled.
+    Table { name: "sliced", files: 1, groups_per_file: 32, sql: "SELECT id, a % 600 AS k FROM noise WHERE id < 320" },
     Table {
         name: "extremes",
         files: 1,
