@@ -6,22 +6,24 @@ use arrow::array::{ArrayRef, Int64Array, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Schema};
 use arrow::util::display::array_value_to_string;
-use datafusion::common::{JoinSide, JoinType, NullEquality};
+use datafusion::common::{JoinSide, JoinType, NullEquality, Result};
 use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::execution::TaskContext;
 use datafusion::logical_expr::Operator as Op;
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::{BinaryExpr, Column};
+use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::joins::utils::{ColumnIndex, JoinFilter};
 use datafusion::physical_plan::joins::{HashJoinExecBuilder, NestedLoopJoinExec, PartitionMode};
-use datafusion::physical_plan::{ExecutionPlan, collect};
 use datafusion::prelude::SessionConfig;
+use futures::{StreamExt, TryStreamExt};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::directory::Directory;
 use super::{Join, Sharing};
-use crate::{Operator, encode_expr};
+use crate::encode_expr;
+use crate::task::Batches;
 
 pub(crate) fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
@@ -81,7 +83,8 @@ fn column(name: &str, index: usize) -> Arc<dyn PhysicalExpr> {
     Arc::new(Column::new(name, index))
 }
 
-fn both_joins(case: &Case) -> [Arc<dyn ExecutionPlan>; 2] {
+/// Ours, and DataFusion's over the same inputs.
+fn both_joins(case: &Case) -> (Join, Arc<dyn ExecutionPlan>) {
     let (build, probe) = (input(case, 0), input(case, 1));
     let on: Vec<_> =
         (0..case.keys).map(|key| (column(&format!("c0{key}"), key), column(&format!("c1{key}"), key))).collect();
@@ -113,15 +116,16 @@ fn both_joins(case: &Case) -> [Arc<dyn ExecutionPlan>; 2] {
         may_spill: false,
         columns: theirs.schema().fields().iter().map(|field| number(field).unwrap() as u32).collect(),
     };
-    [Operator::Join(join).into_plan(theirs.schema(), vec![build, probe]), theirs]
+    (join, theirs)
 }
 
-fn sorted_rows(plan: Arc<dyn ExecutionPlan>) -> Vec<Vec<String>> {
+fn sorted_rows(execute: impl FnOnce(Arc<TaskContext>) -> Result<Batches>) -> Vec<Vec<String>> {
     // Small batches make one group's pairs span several of them.
     let context = TaskContext::default().with_session_config(SessionConfig::new().with_batch_size(5));
     let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    let batches = runtime.block_on(async { execute(Arc::new(context))?.try_collect::<Vec<_>>().await });
     let mut rows = Vec::new();
-    for batch in runtime.block_on(collect(plan, Arc::new(context))).unwrap() {
+    for batch in batches.unwrap() {
         let row = |row| batch.columns().iter().map(|column| array_value_to_string(column, row).unwrap()).collect();
         rows.extend((0..batch.num_rows()).map(row));
     }
@@ -134,8 +138,14 @@ proptest! {
 
     #[test]
     fn gives_the_same_rows_as_datafusion(case in cases()) {
-        let [ours, theirs] = both_joins(&case);
-        prop_assert_eq!(sorted_rows(ours), sorted_rows(theirs));
+        let ((ours, theirs), build, probe) = (both_joins(&case), input(&case, 0), input(&case, 1));
+        let expected = sorted_rows(|context| Ok(theirs.execute(0, context)?.boxed()));
+        prop_assert_eq!(&sorted_rows(|context| ours.execute(&build, &probe, theirs.schema(), context)), &expected);
+        let spilling = sorted_rows(|context| {
+            let prober = ours.prober(&build.schema(), &probe.schema(), theirs.schema(), &context)?;
+            ours.spill(&prober, build, probe, context)
+        });
+        prop_assert_eq!(spilling, expected);
     }
 }
 

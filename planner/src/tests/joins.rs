@@ -58,16 +58,35 @@ fn join_order_keeps_the_written_order_when_told_to() {
 }
 
 #[test]
-fn join_order_moves_nothing_across_an_outer_join() {
-    let sql = BAD_ORDER.replace("JOIN refunds", "LEFT JOIN refunds");
-    check_idle(
-        Rule::JoinOrder,
-        Case::new(&sql, &["* join_order", "Join"]),
-        expect![[r#"
-            stage 4 result: Join Inner, broadcast, on shop_id = shop
-            stage 4 result: Join Right, broadcast, on sale = id
-        "#]],
-    );
+fn join_order_moves_an_inner_join_below_an_outer_semi_or_anti_join() {
+    let orders = ["LEFT", "LEFT SEMI", "LEFT ANTI"].map(|kind| {
+        let sql = BAD_ORDER.replace("JOIN refunds", &format!("{kind} JOIN refunds"));
+        Case::new(&sql, &["Join"]).without(Rule::JoinReorder).text()
+    });
+    expect![[r#"
+        stage 2 broadcast: Join Inner, broadcast, on shop_id = shop
+        stage 4 result: Join Right, broadcast, on sale = id
+        --
+        stage 2 broadcast: Join Inner, broadcast, on shop_id = shop
+        stage 4 result: Join LeftSemi, broadcast, on id = sale
+        --
+        stage 2 broadcast: Join Inner, broadcast, on shop_id = shop
+        stage 4 result: Join RightAnti, broadcast, on sale = id
+    "#]]
+    .assert_eq(&orders.join("--\n"));
+}
+
+#[test]
+fn join_order_moves_nothing_into_the_side_that_may_be_null_or_across_a_full_join() {
+    // Either way `shops` would first narrow down `sales`, if that were legal.
+    let null_side = "refunds LEFT JOIN sales ON id = sale JOIN shops ON coalesce(shop, 0) = shop_id";
+    let full = "sales FULL JOIN refunds ON id = sale JOIN shops ON coalesce(shop, 0) = shop_id";
+    for (tables, kinds) in [(null_side, ["Left", "Right"]), (full, ["Full"; 2])] {
+        let case =
+            Case::new(&format!("SELECT id FROM {tables} WHERE town = 3"), &["* join_order", "* join_reorder", "Join"]);
+        let plan = case.text();
+        assert!(!plan.contains("order:") && kinds.iter().any(|kind| plan.contains(kind)), "{plan}");
+    }
 }
 
 #[test]

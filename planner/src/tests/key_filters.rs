@@ -92,7 +92,7 @@ fn does_not_cross_a_limit() {
 fn does_not_cross_a_top_k() {
     check_idle(
         Rule::KeyFilter,
-        joined_with("SELECT item FROM sales ORDER BY amount LIMIT 50000"),
+        joined_with("SELECT item FROM sales ORDER BY amount LIMIT 200"),
         expect![[r#"
             stage 1 broadcast: Scan items where weight % Int64(50) = Int64(1)
             stage 2 gather: Scan sales

@@ -172,9 +172,9 @@ fn memory_fallback_then_spills_whatever_strategy_was_forced() {
             stage 2 result: Join Inner, broadcast, on sale = id
             stage 3 result: * memory_fallback: stage 2 ran out of memory, so the rest is planned with smaller broadcasts and buckets
             stage 3 result: Join Inner, broadcast, on sale = id
-            stage 4 hash: * memory_fallback: stage 3 ran out of memory, so the rest is planned with joins that spill
-            stage 6 result: Join Inner, partitioned, spilling, on sale = id
-            stage 6 result: * memory_fallback: hash joins ran out of memory
+            stage 4 hash: * memory_fallback: stage 3 ran out of memory, so the rest is planned with joins that can spill
+            stage 6 result: Join Inner, partitioned, on sale = id
+            stage 6 result: * memory_fallback: a broadcast join cannot spill
             -- without memory_fallback
             stage 2 result: Join Inner, broadcast, on sale = id
             the query fails
@@ -188,9 +188,9 @@ fn memory_fallback_gives_up_when_a_spilling_join_fails() {
         stage 2 result: Join Inner, broadcast, on sale = id
         stage 3 result: * memory_fallback: stage 2 ran out of memory, so the rest is planned with smaller broadcasts and buckets
         stage 3 result: Join Inner, broadcast, on sale = id
-        stage 4 hash: * memory_fallback: stage 3 ran out of memory, so the rest is planned with joins that spill
-        stage 6 result: Join Inner, partitioned, spilling, on sale = id
-        stage 6 result: * memory_fallback: hash joins ran out of memory
+        stage 4 hash: * memory_fallback: stage 3 ran out of memory, so the rest is planned with joins that can spill
+        stage 6 result: Join Inner, partitioned, on sale = id
+        stage 6 result: * memory_fallback: a broadcast join cannot spill
         the query fails
     "#]].assert_eq(&failing(JOIN, 3).text());
 }
@@ -205,9 +205,9 @@ fn memory_fallback_spills_a_join_without_keys_in_one_task() {
             stage 2 result: Join Inner, broadcast, where item < item_id
             stage 3 result: * memory_fallback: stage 2 ran out of memory, so the rest is planned with smaller broadcasts and buckets
             stage 3 result: Join Inner, broadcast, where item < item_id
-            stage 4 gather: * memory_fallback: stage 3 ran out of memory, so the rest is planned with joins that spill
-            stage 5 result: Join Inner, local, spilling, where item < item_id
-            stage 5 result: * memory_fallback: hash joins ran out of memory
+            stage 4 gather: * memory_fallback: stage 3 ran out of memory, so the rest is planned with joins that can spill
+            stage 5 result: Join Inner, local, where item < item_id
+            stage 5 result: * memory_fallback: a broadcast join cannot spill
             -- without memory_fallback
             stage 2 result: Join Inner, broadcast, where item < item_id
             the query fails

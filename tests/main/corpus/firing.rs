@@ -3,8 +3,8 @@
 use crate::harness::Session;
 use crate::modes::Mode;
 
-/// Each rule, and a condition that some stage meets only if it fired. Two rules leave no word in the plan, and are
-/// known by what they do to their records in `rules.slt`.
+/// Each rule, and a condition that some stage meets only if it fired. The last three are known by what they do to
+/// their records in `rules.slt`.
 pub const RULES: [(&str, &str); 13] = [
     ("join_order", "plan LIKE '%* join_order: %'"),
     ("join_reorder", "plan LIKE '%* join_reorder: %'"),

@@ -42,15 +42,16 @@ async fn assert_freed(rig: &mut Rig) {
     assert!(rig.processes.iter_mut().all(|process| process.is_running()), "a process exited");
 }
 
-/// The query must have failed twice, and then finished with a join that spills.
-async fn assert_descends(rig: &mut Rig, sql: &str) -> Trace {
+const SPILLED_JOIN: &str = "which used a join that spills";
+
+/// The query must have failed twice with a broadcast, and then finished with a join that spills.
+async fn assert_descends(rig: &mut Rig, sql: &str) {
     let trace = rig.compare(sql).await;
-    for step in ["planned with smaller broadcasts and buckets", "planned with joins that spill", ", spilling"] {
+    for step in ["planned with smaller broadcasts and buckets", "planned with joins that can spill", SPILLED_JOIN] {
         assert_shows(&trace.plan, step);
     }
     assert_eq!(rig.stages(&trace, "count(*)", "state = 'failed'").await, 2, "{sql}\n{}", trace.plan);
     assert_eq!(rig.tasks(&trace, "max(attempt)", "state = 'failed'").await, 1, "a failed task is tried once alone");
-    trace
 }
 
 #[tokio::test]
@@ -79,12 +80,11 @@ async fn a_join_of_two_sides_that_each_exceed_memory_is_partitioned_to_fit() {
     assert!(rig.stages(&trace, "min(bytes)", "exchange = 'hash'").await > 8 << 20, "{}", trace.plan);
 }
 
-/// Splitting the hot bucket would rescue some join types before they reached the last step.
-async fn assert_each_descends(queries: &[String]) {
+/// Splitting the hot bucket would rescue some join types before they had to spill.
+async fn assert_each_spills(queries: &[String]) {
     let mut rig = rig(&[LEFTS, RIGHTS], &["disabled_rules = 'split_skew, key_filter'"]).await;
     for sql in queries {
-        let trace = assert_descends(&mut rig, sql).await;
-        assert!(rig.stages(&trace, "sum(spill_bytes)", "plan LIKE '%, spilling%'").await > 0, "{}", trace.plan);
+        assert_shows(&rig.compare(sql).await.plan, SPILLED_JOIN);
     }
     assert_freed(&mut rig).await;
 }
@@ -96,19 +96,18 @@ fn join(kind: &str, values: &str) -> String {
 #[tokio::test]
 async fn inner_and_outer_joins_fall_back_to_spilling() {
     let values = "count(l.id), count(r.id), sum(l.id), sum(r.id), sum(l.id * r.id)";
-    assert_each_descends(&["INNER", "LEFT", "RIGHT", "FULL"].map(|kind| join(kind, values))).await;
+    assert_each_spills(&["INNER", "LEFT", "RIGHT", "FULL"].map(|kind| join(kind, values))).await;
 }
 
 #[tokio::test]
 async fn semi_and_anti_joins_fall_back_to_spilling() {
-    assert_each_descends(&["LEFT SEMI", "RIGHT SEMI", "LEFT ANTI", "RIGHT ANTI"].map(|kind| join(kind, "sum(id)")))
-        .await;
+    assert_each_spills(&["LEFT SEMI", "RIGHT SEMI", "LEFT ANTI", "RIGHT ANTI"].map(|kind| join(kind, "sum(id)"))).await;
 }
 
 #[tokio::test]
 async fn a_mark_join_falls_back_to_spilling() {
     let exists = "EXISTS (SELECT 1 FROM rights r WHERE l.k = r.k AND l.text < r.text)";
-    assert_each_descends(&[format!("SELECT count(*), sum(id) FROM lefts l WHERE id % 7 = 0 OR {exists}")]).await;
+    assert_each_spills(&[format!("SELECT count(*), sum(id) FROM lefts l WHERE id % 7 = 0 OR {exists}")]).await;
 }
 
 #[tokio::test]
@@ -126,5 +125,41 @@ async fn a_join_without_keys_falls_back_to_spilling() {
 async fn without_the_fallback_the_error_names_the_flag() {
     let mut rig = rig(&[LEFTS, RIGHTS], &["disabled_rules = 'split_skew, key_filter, memory_fallback'"]).await;
     assert_shows(&rig.collet.error(&join("FULL", "sum(l.id)")).await, "--memory");
+    assert_freed(&mut rig).await;
+}
+
+#[tokio::test]
+async fn a_forced_broadcast_gives_way_when_it_cannot_fit() {
+    let mut rig =
+        rig(&[LEFTS, RIGHTS], &["join_strategy = 'broadcast'", "disabled_rules = 'split_skew, key_filter'"]).await;
+    assert_descends(&mut rig, &join("INNER", "sum(l.id)")).await;
+}
+
+#[tokio::test]
+async fn a_join_spills_after_rows_have_reached_the_client() {
+    let mut rig = rig(&[LEFTS, RIGHTS], &["disabled_rules = 'split_skew, key_filter'"]).await;
+    let sql = "SELECT l.id, r.id FROM lefts l FULL JOIN rights r ON l.k = r.k AND l.text < r.text";
+    let (trace, expected) = (Trace::of(&mut rig.collet, sql).await, rig.datafusion.text(sql).await);
+    let sorted = |text: &str| text.lines().map(str::to_owned).collect::<std::collections::BTreeSet<_>>();
+    assert_eq!((trace.text.len(), sorted(&trace.text)), (expected.len(), sorted(&expected)));
+    assert_spilled(&mut rig, &trace, SPILLED_JOIN).await;
+    assert!(!trace.plan.contains("fit in task 0,"), "the first task's rows must come before it\n{}", trace.plan);
+}
+
+#[tokio::test]
+async fn a_deep_offset_and_several_distinct_counts_fit() {
+    let mut rig = rig(&[LEFTS], &["task_bytes = '100KB'"]).await;
+    assert_shows(&rig.compare("SELECT id FROM lefts ORDER BY text LIMIT 3 OFFSET 1400").await.plan, "range_sort");
+    assert_shows(
+        &rig.compare("SELECT count(DISTINCT text), count(DISTINCT k) FROM lefts").await.plan,
+        "spread_distinct",
+    );
+}
+
+#[tokio::test]
+async fn a_window_that_must_hold_too_much_fails_its_query_and_not_the_process() {
+    let mut rig = rig(&[LEFTS], &[]).await;
+    let error = rig.collet.error("SELECT max(text), max(n) FROM (SELECT text, count(*) OVER () AS n FROM lefts)").await;
+    assert_shows(&error, "a window over whole partitions");
     assert_freed(&mut rig).await;
 }
