@@ -133,7 +133,7 @@ def skew(args: argparse.Namespace) -> None:
         sessions = {on: Session(server, join_strategy="partitioned", adaptive=on) for on in ["true", "false"]}
         for name, sql in queries(args.queries or HERE / "skewed", sessions["true"]).items():
             for adaptive, session in sessions.items():
-                seconds = session.seconds(sql)
+                [seconds] = medians(1, [(session, sql)])
                 [(ratio,)] = session.rows(f"""
                     SELECT max(ratio) FROM (
                         SELECT max(t.cpu_ms) / median(t.cpu_ms) AS ratio

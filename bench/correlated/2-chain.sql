@@ -1,6 +1,5 @@
--- Lines of one supplier's parts, paired with other lines of the same parts that were bought in a certain way.
--- A brand names its maker, so the parts are far more than estimated. An open order is never old, so the orders are
--- far fewer. The estimate starts from the wrong end of the chain.
+-- A brand names its maker, so the parts are far more than estimated. An open order is hardly ever old, so the
+-- orders are far fewer. The estimate starts from the wrong end of the chain.
 SELECT count(*), sum(a.l_quantity)
 FROM part, lineitem a, lineitem b, orders
 WHERE p_partkey = a.l_partkey AND a.l_partkey = b.l_partkey AND b.l_orderkey = o_orderkey

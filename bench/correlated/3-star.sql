@@ -1,5 +1,5 @@
--- A part's price follows its key, and an order's total follows its number of lines, which the estimate cannot see.
--- It expects the parts to narrow the lines down, when it is the orders that do.
+-- Every part passes the three conditions on it, and hardly any finished order is recent. The estimate expects the
+-- parts to narrow the lines down, when it is the orders that do.
 SELECT n_name, count(*), sum(ps_supplycost * l_quantity)
 FROM lineitem, part, partsupp, supplier, nation, orders
 WHERE l_partkey = p_partkey AND ps_partkey = p_partkey AND ps_suppkey = s_suppkey AND s_nationkey = n_nationkey

@@ -1,5 +1,5 @@
 -- A line is open exactly when it ships after mid-1995, so hardly any is both open and early, though the estimate
--- expects a quarter of all lines. The EXISTS should come first and not last.
+-- expects a large share. And the conditions on suppliers repeat each other. The EXISTS should come first.
 SELECT count(*), sum(o_totalprice)
 FROM orders, customer, supplier
 WHERE o_custkey = c_custkey AND c_nationkey = s_nationkey

@@ -1,5 +1,5 @@
--- Each HAVING is guessed to keep a third of its groups. A large quantity means a large price, so the first keeps
--- very few, and a part that was sold at all passes all four parts of the second.
+-- Each condition in a HAVING is guessed to keep a third of the groups. The first keeps very few, and the four in the
+-- second all say the same and keep every group.
 SELECT count(*), sum(ps_availqty)
 FROM (SELECT l_orderkey AS big_order FROM lineitem GROUP BY l_orderkey HAVING sum(l_quantity) > 290) big,
      (SELECT l_partkey AS sold_part FROM lineitem WHERE l_shipdate > DATE '1998-01-01' GROUP BY l_partkey

@@ -11,12 +11,12 @@ use collet_proto::StageId;
 use collet_storage::Split;
 use datafusion::catalog::TableProvider;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{DFSchema, NullEquality, Result, ScalarValue, internal_datafusion_err};
+use datafusion::common::{DFSchema, JoinType, NullEquality, Result, ScalarValue, internal_datafusion_err};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion::logical_expr::simplify::SimplifyContext;
-use datafusion::logical_expr::utils::conjunction;
-use datafusion::logical_expr::{self as df, Expr, LogicalPlan, SortExpr, lit};
+use datafusion::logical_expr::utils::{conjunction, split_conjunction};
+use datafusion::logical_expr::{self as df, Expr, ExprSchemable, LogicalPlan, SortExpr, lit};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::{LexOrdering, PhysicalExpr, PhysicalSortExpr, create_physical_expr};
@@ -185,7 +185,11 @@ impl Lowering {
         };
         let (condition_columns, condition_fields) = pick(columns_in(&join.condition).into_iter().map_into().collect())?;
         let (columns, fields) = pick(names(&plan.columns))?;
-        let keys = |side: usize| join.keys(side).map(|key| self.encode(key, sides[side].fields())).try_collect();
+        let inequality = inequality(plan, join, logical_schema(&all)?.as_ref());
+        let keys = |side: usize| {
+            let keys = join.keys(side).chain(inequality.map(|(keys, _)| keys[side]));
+            keys.map(|key| self.encode(key, sides[side].fields())).try_collect()
+        };
         let sharing = match join.placed {
             Some((Strategy::Broadcast, _)) => Sharing::Broadcast,
             Some((Strategy::Partitioned, _)) => Sharing::Partitioned,
@@ -204,6 +208,7 @@ impl Lowering {
                 .map(|condition| self.encode(condition, &condition_fields))
                 .transpose()?,
             condition_columns,
+            build_is_greater: inequality.map(|(_, build_is_greater)| build_is_greater),
             may_spill: self.may_spill && sharing != Sharing::Broadcast,
             columns,
         };
@@ -264,6 +269,26 @@ impl Lowering {
             _ => Arc::new(GlobalLimitExec::new(input, 0, fetch)),
         })
     }
+}
+
+/// For a join without keys: two expressions, one over each side, that its condition puts in order, and whether the
+/// build side's is the greater.
+fn inequality<'a>(plan: &Plan, join: &'a Join, schema: &DFSchema) -> Option<([&'a Expr; 2], bool)> {
+    // These remember something for each group, and an inequality has as many groups as rows.
+    let is_left_existence = matches!(join.kind, JoinType::LeftSemi | JoinType::LeftAnti | JoinType::LeftMark);
+    let condition = join.condition.as_ref().filter(|_| join.on.is_empty() && !is_left_existence)?;
+    split_conjunction(condition).into_iter().filter(|part| !part.is_volatile()).find_map(|part| {
+        let Expr::BinaryExpr(df::BinaryExpr { left, op, right }) = part else { return None };
+        let left_is_greater = match op {
+            df::Operator::Gt | df::Operator::GtEq => true,
+            df::Operator::Lt | df::Operator::LtEq => false,
+            _ => return None,
+        };
+        let kind = left.get_type(schema).ok().filter(|kind| !kind.is_nested())?;
+        let orders = [([left.as_ref(), right.as_ref()], left_is_greater), ([right, left], !left_is_greater)];
+        let fits = |keys: &[&Expr; 2]| plan.inputs[0].supplies(keys[0]) && plan.inputs[1].supplies(keys[1]);
+        orders.into_iter().find(|(keys, _)| fits(keys) && right.get_type(schema).is_ok_and(|other| other == kind))
+    })
 }
 
 pub(crate) fn sort_options(key: &SortExpr) -> SortOptions {

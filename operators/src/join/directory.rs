@@ -4,6 +4,7 @@ use std::hash::BuildHasher;
 
 use arrow::array::{Array, ArrayRef, Int64Array};
 use arrow::buffer::NullBuffer;
+use arrow::compute::SortOptions;
 use arrow::row::{RowConverter, Rows, SortField};
 use datafusion::common::float_semantics::normalize_floats;
 use datafusion::common::hash_utils::RandomState;
@@ -30,6 +31,8 @@ pub(super) enum Directory {
     Coded { packing: Packing, groups: HashTable<(u64, u32)> },
     /// Keys of any type, in Arrow's row format. An entry is a group's first row, and its number.
     General { converter: RowConverter, keys: Rows, groups: HashTable<(u32, u32)>, nulls: NullEquality },
+    /// Keys in order. A probe's group is the place of the last key that is not after its own.
+    Sorted { converter: RowConverter, keys: Rows },
 }
 
 /// A directory, the group of each row that it was made from, and how many groups there are.
@@ -87,9 +90,33 @@ impl Directory {
         Ok((Self::General { converter, keys, groups, nulls }, of_rows, count))
     }
 
+    /// Also returns the rows whose key is not NULL, in order.
+    pub fn sorted(key: &ArrayRef, descending: bool) -> Result<(Self, Vec<u32>)> {
+        let options = SortOptions { descending, nulls_first: false };
+        let converter = RowConverter::new(vec![SortField::new_with_options(key.data_type().clone(), options)])?;
+        let (unsorted, valid) = to_rows(&converter, std::slice::from_ref(key), NullEquality::NullEqualsNothing)?;
+        let mut rows: Vec<_> = (0..key.len() as u32).filter(|&row| valid(row as usize)).collect();
+        rows.sort_by_key(|&row| unsorted.row(row as usize));
+        let mut keys = converter.empty_rows(rows.len(), 0);
+        rows.iter().for_each(|&row| keys.push(unsorted.row(row as usize)));
+        Ok((Self::Sorted { converter, keys }, rows))
+    }
+
     /// The group of each row of the probe side.
     pub fn find(&self, columns: &[ArrayRef], rows: usize) -> Result<Vec<u32>> {
         Ok(match self {
+            Self::Sorted { converter, keys } => {
+                let (probes, valid) = to_rows(converter, columns, NullEquality::NullEqualsNothing)?;
+                let last = |row: usize| {
+                    // Finds the last place one bit at a time, from the highest. It stays 0 if there is none.
+                    let fits = |place: usize| place < keys.num_rows() && keys.row(place) <= probes.row(row);
+                    let bits = (0..=keys.num_rows().max(1).ilog2()).rev();
+                    let place =
+                        bits.fold(0, |place, bit| if fits(place | 1 << bit) { place | 1 << bit } else { place });
+                    if valid(row) && fits(place) { place as u32 } else { NO_GROUP }
+                };
+                (0..rows).map(last).collect()
+            }
             Self::Ranked { packing, words } => {
                 packing.codes(columns, rows)?.iter().map(|&code| rank(words, code)).collect()
             }
@@ -112,6 +139,7 @@ impl Directory {
         match self {
             Self::Ranked { words, .. } => size_of_val(words.as_slice()),
             Self::Coded { groups, .. } => groups.allocation_size(),
+            Self::Sorted { keys, .. } => keys.size(),
             Self::General { keys, groups, .. } => keys.size() + groups.allocation_size(),
         }
     }

@@ -21,7 +21,7 @@ use arrow::compute::concat_batches;
 use arrow::datatypes::{Schema, SchemaRef};
 use bytes::Bytes;
 use collet_proto::{TaskError, wire};
-use datafusion::common::{JoinType, NullEquality, Result, exec_err, internal_err};
+use datafusion::common::{JoinType, NullEquality, Result, exec_err, internal_err, resources_err};
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::common::collect as collect_batches;
@@ -64,6 +64,10 @@ pub struct Join {
     /// If the table does not fit in memory, join in a way that spills. Not for a broadcast join.
     #[prost(bool, tag = "10")]
     pub may_spill: bool,
+    /// If set, the one pair of keys need not be equal: the build key is at least (true) or at most (false) the probe
+    /// key. That only narrows the search, and `condition` must imply it.
+    #[prost(bool, optional, tag = "11")]
+    pub build_is_greater: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
@@ -182,7 +186,13 @@ impl Join {
             let keys = evaluate(&decode_exprs(&self.build_keys, &build.schema(), context)?, &rows)?;
             let for_rows = memory.size();
             memory.try_grow(BUILDING_BYTES * rows.num_rows())?;
-            let table = JoinTable::new(rows, &keys, self.nulls())?;
+            if rows.num_rows() >= u32::MAX as usize {
+                return resources_err!("one task's side of a join has over four billion rows");
+            }
+            let table = match self.build_is_greater {
+                Some(descending) => JoinTable::sorted(rows, &keys[0], descending),
+                None => JoinTable::new(rows, &keys, self.nulls()),
+            }?;
             memory.try_resize(for_rows + table.index_bytes())?;
             Ok(Held { value: table, memory })
         };

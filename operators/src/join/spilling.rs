@@ -24,7 +24,7 @@ use crate::task::{Batches, Task};
 type Plan = Arc<dyn ExecutionPlan>;
 
 impl Join {
-    /// A sort-merge join, or a nested-loop join where there are no keys. The build side is read again.
+    /// A sort-merge join, or a nested-loop join where no keys are equal. The build side is read again.
     pub(super) fn spill(
         &self,
         prober: &Prober,
@@ -45,13 +45,15 @@ impl Join {
             )
         });
         let keys = decode_exprs(&self.build_keys, &build.schema(), &context)?;
-        let plan: Plan = match sorted(&build, &keys).zip(sorted(&probe, &prober.keys)) {
-            Some((build, probe)) => {
-                let (order, on) = (vec![SortOptions::default(); keys.len()], keys.into_iter().zip(prober.keys.clone()));
-                Arc::new(SortMergeJoinExec::try_new(build, probe, on.collect(), filter, kind, order, self.nulls())?)
-            }
-            None => Arc::new(NestedLoopJoinExec::try_new(build, probe, filter, &kind, None)?),
-        };
+        let plan: Plan =
+            match sorted(&build, &keys).zip(sorted(&probe, &prober.keys)).filter(|_| self.build_is_greater.is_none()) {
+                Some((build, probe)) => {
+                    let (order, on) =
+                        (vec![SortOptions::default(); keys.len()], keys.into_iter().zip(prober.keys.clone()));
+                    Arc::new(SortMergeJoinExec::try_new(build, probe, on.collect(), filter, kind, order, self.nulls())?)
+                }
+                None => Arc::new(NestedLoopJoinExec::try_new(build, probe, filter, &kind, None)?),
+            };
         // DataFusion emits only the sides that the join type keeps, where our numbering counts both.
         let emits = prober.emits;
         let place = |&index: &usize| match (emits.pairs, emits.build) {

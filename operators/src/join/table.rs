@@ -1,7 +1,7 @@
 //! A join's build side, arranged by key. It never changes, so any number of tasks can probe it at once.
 
 use arrow::array::{ArrayRef, RecordBatch};
-use datafusion::common::{NullEquality, Result, resources_err};
+use datafusion::common::{NullEquality, Result};
 
 use super::directory::{Directory, NO_GROUP};
 
@@ -10,8 +10,16 @@ pub(crate) struct JoinTable {
     directory: Directory,
     /// Row numbers, group after group.
     members: Vec<u32>,
-    /// Where each group starts in `members`, and where the last ends. `None` when each group is one row.
-    starts: Option<Vec<u32>>,
+    layout: Layout,
+}
+
+/// Which members a group has.
+enum Layout {
+    One,
+    /// Where each group starts, and where the last ends.
+    Runs(Vec<u32>),
+    /// Group `n` is the first `n + 1` members, which are sorted.
+    Prefixes,
 }
 
 /// The probe rows of one batch that have a group, and how far their pairs have been handed out.
@@ -32,16 +40,13 @@ pub(super) struct Pairs {
 
 impl JoinTable {
     pub(super) fn new(rows: RecordBatch, keys: &[ArrayRef], nulls: NullEquality) -> Result<Self> {
-        if rows.num_rows() >= NO_GROUP as usize {
-            return resources_err!("one task's side of a join has over four billion rows");
-        }
         let (directory, groups, count) = Directory::new(keys, rows.num_rows(), nulls)?;
         let grouped =
             || (0_u32..).zip(&groups).filter(|&(_, &group)| group != NO_GROUP).map(|(row, &g)| (row, g as usize));
         let mut members = vec![0; grouped().count()];
         if members.len() == count {
             grouped().for_each(|(row, group)| members[group] = row);
-            return Ok(Self { rows, directory, members, starts: None });
+            return Ok(Self { rows, directory, members, layout: Layout::One });
         }
         // Entry `group + 1` is the group's cursor, and so ends up as the start of the next group.
         let mut starts = vec![0_u32; count + 1];
@@ -51,12 +56,19 @@ impl JoinTable {
             members[starts[group + 1] as usize] = row;
             starts[group + 1] += 1;
         }
-        Ok(Self { rows, directory, members, starts: Some(starts) })
+        Ok(Self { rows, directory, members, layout: Layout::Runs(starts) })
+    }
+
+    /// For a join on an inequality: a probe row meets the rows whose key is no later in this order than its own.
+    pub(super) fn sorted(rows: RecordBatch, key: &ArrayRef, descending: bool) -> Result<Self> {
+        let (directory, members) = Directory::sorted(key, descending)?;
+        Ok(Self { rows, directory, members, layout: Layout::Prefixes })
     }
 
     /// The memory taken besides the rows.
     pub(super) fn index_bytes(&self) -> usize {
-        self.directory.bytes() + size_of::<u32>() * (self.members.len() + self.starts.as_ref().map_or(0, Vec::len))
+        let starts = if let Layout::Runs(starts) = &self.layout { starts.len() } else { 0 };
+        self.directory.bytes() + size_of::<u32>() * (self.members.len() + starts)
     }
 
     pub(super) fn probe(&self, keys: &[ArrayRef], rows: usize) -> Result<Hits> {
@@ -76,16 +88,17 @@ impl JoinTable {
 
     pub(super) fn members(&self, group: u32) -> &[u32] {
         let group = group as usize;
-        match &self.starts {
-            Some(starts) => &self.members[starts[group] as usize..starts[group + 1] as usize],
-            None => &self.members[group..=group],
+        match &self.layout {
+            Layout::Runs(starts) => &self.members[starts[group] as usize..starts[group + 1] as usize],
+            Layout::One => &self.members[group..=group],
+            Layout::Prefixes => &self.members[..=group],
         }
     }
 
     pub(super) fn count_pairs(&self, hits: &Hits) -> u64 {
-        match self.starts {
-            Some(_) => hits.groups.iter().map(|&group| self.members(group).len() as u64).sum(),
-            None => hits.groups.len() as u64,
+        match self.layout {
+            Layout::One => hits.groups.len() as u64,
+            _ => hits.groups.iter().map(|&group| self.members(group).len() as u64).sum(),
         }
     }
 
@@ -94,7 +107,7 @@ impl JoinTable {
         if hits.next == hits.groups.len() {
             return None;
         }
-        if self.starts.is_none() {
+        if matches!(self.layout, Layout::One) {
             hits.next = hits.groups.len();
             let build = hits.groups.iter().map(|&group| self.members[group as usize]).collect();
             return Some(Pairs { build, probe: std::mem::take(&mut hits.probe_rows) });

@@ -104,7 +104,11 @@ fn both_joins(case: &Case) -> (Join, Arc<dyn ExecutionPlan>) {
     let number = |field: &Arc<Field>| {
         ["c00", "c01", "c02", "c10", "c11", "c12", "mark"].iter().position(|name| name == field.name())
     };
+    // The condition is an inequality, by which a join without keys can narrow its search.
+    let is_banded = on.is_empty() && case.conditional && case.spread > 1;
+    let on = if is_banded { vec![(column("c02", 2), column("c12", 2))] } else { on };
     let join = Join {
+        build_is_greater: is_banded.then_some(false),
         id: 0,
         kind: case.kind.to_string(),
         sharing: Sharing::Private.into(),

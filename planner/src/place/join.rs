@@ -49,7 +49,7 @@ impl Placer<'_> {
             // Should the measurement overturn the estimate, a hashed side can still be broadcast, and the reverse
             // costs one more pass over it.
             match strategy {
-                Strategy::Partitioned => self.cut_by_keys(&join, (build, built), join.keys(0).cloned().collect()),
+                Strategy::Partitioned => self.cut_by_keys(plan, &join, (build, built), join.keys(0).cloned().collect()),
                 Strategy::Broadcast | Strategy::Local => self.cut(build, built, Exchange::Broadcast, Vec::new()),
             };
             return Ok(None);
@@ -147,25 +147,25 @@ impl Placer<'_> {
         // Keep the larger side's partitioning if it will do, or else the other's.
         let keys = [0, 1].map(|side| join.keys(side).cloned().collect_vec());
         let kept = [1, 0].into_iter().find_map(|side| Some((side, hashed[side].as_ref()?.keys_among(&keys[side])?)));
-        let least_buckets = self.sizing.buckets(build_bytes);
         for (side, (residual, pipeline)) in sides.into_iter().enumerate() {
             let keys = match &kept {
                 Some((kept, _)) if *kept == side => continue,
                 Some((_, places)) => places.iter().map(|&place| keys[side][place].clone()).collect(),
                 None => keys[side].clone(),
             };
-            let cut = self.cut_by_keys(&join, (residual, pipeline), keys);
-            cut.buckets = cut.buckets.max(least_buckets);
+            self.cut_by_keys(plan, &join, (residual, pipeline), keys);
         }
         None
     }
 
-    fn cut_by_keys(&mut self, join: &Join, (residual, pipeline): Side, keys: Vec<Expr>) -> &mut Cut {
+    fn cut_by_keys(&mut self, plan: &Plan, join: &Join, (residual, pipeline): Side, keys: Vec<Expr>) -> &mut Cut {
         // Neither side of a full join can be split later, and its output is in no bucket order anyway.
         let spreads_nulls =
             join.kind == JoinType::Full && join.nulls == NullEquality::NullEqualsNothing && self.sizing.splits_skew;
+        // The side with fewer buckets sets the size of the join's tasks, so both get as many as their sum needs.
+        let buckets = self.sizing.buckets(plan.inputs.iter().map(|side| side.estimate().bytes()).sum());
         let cut = self.cut(residual, pipeline, Exchange::Hash, keys);
-        cut.spreads_nulls = spreads_nulls;
+        (cut.spreads_nulls, cut.buckets) = (spreads_nulls, cut.buckets.max(buckets));
         cut
     }
 

@@ -52,9 +52,9 @@ impl Sizing {
             && buckets < self.buckets(build_bytes) as usize
     }
 
-    /// Making a pair costs about as much as reading eight bytes from the shuffle tier.
+    /// Making a pair costs about as much as reading four bytes from the shuffle tier.
     pub fn ordinary_pairs(self) -> u64 {
-        (self.task_bytes.unwrap_or(BUCKET_BYTES) / 8).max(64)
+        (self.task_bytes.unwrap_or(BUCKET_BYTES) / 4).max(64)
     }
 
     /// Sorting in ranges takes two more stages and one more pass over the rows.

@@ -4,10 +4,8 @@
 //! counts pairs before it makes them, and stops if they pass a limit. What is too many depends on the other tasks,
 //! since a join that explodes everywhere is already spread evenly.
 
-/// A task is left alone up to this many times the usual pairs.
+/// A task stops at this many times the usual pairs.
 const TOLERANCE: u64 = 2;
-/// Each part reads the whole of its task's input again.
-const MOST_PARTS: u64 = 1024;
 
 #[derive(Default)]
 pub struct PairCounts {
@@ -29,11 +27,14 @@ impl PairCounts {
         self.usual(ordinary).saturating_mul(TOLERANCE)
     }
 
-    /// How many tasks to make of one that has `pairs`. Even a usual one is split if slots would stand idle.
+    /// How many tasks to make of one that has `pairs`.
     pub fn parts(&self, pairs: u64, ordinary: u64, slots: usize) -> u32 {
-        let for_each_slot = self.counts.iter().sum::<u64>() / slots.max(1) as u64;
-        let size = self.usual(ordinary).min((for_each_slot / TOLERANCE).max(ordinary)).max(1);
-        if pairs <= TOLERANCE * size { 1 } else { pairs.div_ceil(size).min(MOST_PARTS) as u32 }
+        let share = |tasks: usize| self.counts.iter().sum::<u64>() / tasks.max(1) as u64;
+        // Even a usual task is split if slots would stand idle.
+        let size = self.usual(ordinary).min(share(2 * slots).max(ordinary));
+        // Each part reads the whole of its task's input again, so there are no more than it takes to even out.
+        let size = size.max(share(2 * (self.counts.len() + slots))).max(1);
+        if pairs <= size + size / 2 { 1 } else { pairs.div_ceil(size) as u32 }
     }
 }
 
@@ -49,7 +50,7 @@ mod tests {
 
     #[test]
     fn only_the_task_that_stands_out_is_split() {
-        assert_eq!(parts(&[80, 90, 4000, 70, 150], 2), [1, 1, 45, 1, 1]);
+        assert_eq!(parts(&[80, 90, 4000, 70, 150], 2), [1, 1, 13, 1, 1]);
     }
 
     #[test]
