@@ -63,11 +63,12 @@ fn run(command: Command) -> Result<ExitCode> {
 async fn until_signal(command: Command, spill: &mut Spill) -> Result<ExitCode> {
     let is_server = command.is_server();
     let is_shell = matches!(&command, Command::Sql(args) if args.is_shell());
+    let drains = matches!(command, Command::Executor { .. } | Command::Shuffle { .. });
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let received = tokio::select! {
         result = dispatch(command, spill) => return result.map(|()| ExitCode::SUCCESS),
         _ = interrupt.recv(), if !is_shell => SignalKind::interrupt(),
-        _ = terminate.recv() => SignalKind::terminate(),
+        _ = terminate.recv(), if !drains => SignalKind::terminate(),
     };
     tracing::info!("stopping");
     Ok(if is_server { ExitCode::SUCCESS } else { ExitCode::from(128 + received.as_raw_value() as u8) })

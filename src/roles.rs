@@ -12,11 +12,13 @@ use anyhow::{Context, Result};
 use collet_coordinator::Coordinator;
 use collet_executor::Executor;
 use collet_proto::link::{self, WorkerLink};
+use collet_proto::wire;
 use collet_shuffle::{Client, Store};
 use collet_storage::{Access, Storage};
 use tempfile::TempDir;
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
+use tokio::signal::unix::{SignalKind, signal};
 use tonic::transport::Endpoint;
 
 use crate::args::{Compute, Server, Space, Worker};
@@ -33,6 +35,11 @@ const EMBEDDED_SHUFFLE_PERCENT: u64 = 35;
 
 /// The share of an executor's budget that operators may claim. The rest is for row groups and blocks in flight.
 const OPERATORS_PERCENT: u64 = 70;
+
+const BUILD: &str = env!("COLLET_BUILD");
+
+/// Within the 30 seconds that service managers commonly allow before they kill.
+const LONGEST_DRAIN: Duration = Duration::from_secs(25);
 
 /// Keeps a worker from spinning if a coordinator accepts it and at once hangs up.
 const REJOIN_PAUSE: Duration = Duration::from_millis(100);
@@ -84,7 +91,7 @@ pub async fn serve_privately(data: &Path, spill: &mut Spill) -> Result<String> {
     let data = data.to_str().with_context(|| format!("{} is not a UTF-8 path", data.display()))?;
     let (listener, address) = bind("127.0.0.1:0").await?;
     let coordinator = embed(None, Some(data), Access::Below(vec![data.to_owned()]), &Compute::default(), spill).await?;
-    tokio::spawn(coordinator.serve(listener));
+    tokio::spawn(coordinator.serve(listener, BUILD));
     Ok(format!("grpc://{address}"))
 }
 
@@ -114,7 +121,7 @@ async fn answer_clients(args: &Server, start: impl Future<Output = Result<Coordi
         tracing::info!("health checks at http://{address}/health");
     }
     announce("Flight SQL", address);
-    let flight = async { coordinator.serve(listener).await.context("the Flight SQL server failed") };
+    let flight = async { coordinator.serve(listener, BUILD).await.context("the Flight SQL server failed") };
     match http {
         Some((listener, _)) => tokio::try_join!(flight, health::serve(listener)).map(drop),
         None => flight.await,
@@ -133,7 +140,7 @@ pub async fn executor(args: Worker, compute: Compute, spill: &mut Spill) -> Resu
     announce("executor", address);
     tokio::select! {
         result = health::serve(listener) => result,
-        never = stay_joined(&coordinator, async |link| executor.work(link, address.to_string()).await) => never,
+        result = stay_joined(&coordinator, async |link| executor.work(link, address.to_string()).await) => result,
     }
 }
 
@@ -144,17 +151,34 @@ pub async fn shuffle(args: Worker, space: Space, spill: &mut Spill) -> Result<()
     announce("shuffle node", address);
     tokio::select! {
         result = Arc::clone(&store).serve(listener) => Ok(result?),
-        never = stay_joined(&coordinator, async |link| store.work(link, address.to_string()).await) => never,
+        result = stay_joined(&coordinator, async |link| store.work(link, address.to_string()).await) => result,
     }
 }
 
-/// Never returns.
-async fn stay_joined<T>(coordinator: &Endpoint, work: impl AsyncFn(WorkerLink)) -> T {
+/// Returns after SIGTERM, once the coordinator has no more need of this worker.
+async fn stay_joined(coordinator: &Endpoint, work: impl AsyncFn(WorkerLink)) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
     loop {
-        let link = link::join(coordinator).await;
+        let link = tokio::select! {
+            link = link::join(coordinator, BUILD) => link,
+            _ = terminate.recv() => return Ok(()),
+        };
         tracing::info!("joined the coordinator");
-        work(link).await;
-        tracing::warn!("lost the coordinator, and will join again");
+        let sender = link.sender();
+        let mut working = std::pin::pin!(work(link));
+        tokio::select! {
+            // The greeting must go first.
+            biased;
+            () = &mut working => tracing::warn!("lost the coordinator, and will join again"),
+            _ = terminate.recv() => {
+                tracing::info!("stopping when no query needs this worker; signal again to stop now");
+                sender.send(wire::from_worker::Message::Drain(wire::Drain {}));
+                tokio::select! {
+                    _ = tokio::time::timeout(LONGEST_DRAIN, working) => return Ok(()),
+                    _ = terminate.recv() => return Ok(()),
+                }
+            }
+        }
         tokio::time::sleep(REJOIN_PAUSE).await;
     }
 }

@@ -97,7 +97,8 @@ fn code(root: &DataFusionError) -> Code {
 fn failure_code(failure: &Failure) -> Code {
     match failure {
         Failure::Task(TaskError::Query(_)) => Code::InvalidArgument,
-        Failure::Task(TaskError::OutOfMemory(_)) => Code::ResourceExhausted,
+        Failure::Task(TaskError::OutOfMemory(_)) | Failure::QueueFull(_) => Code::ResourceExhausted,
+        Failure::TimedOut(_) => Code::DeadlineExceeded,
         Failure::Task(TaskError::Cancelled) => Code::Cancelled,
         Failure::Task(TaskError::Bug(_)) => Code::Internal,
         Failure::Task(TaskError::Shuffle(_))

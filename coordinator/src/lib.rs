@@ -57,8 +57,8 @@ impl Coordinator {
         Session::new(Arc::clone(&self.shared))
     }
 
-    /// Serves Flight SQL clients and workers on the one port, until the future is dropped.
-    pub async fn serve(self, listener: TcpListener) -> Result<(), tonic::transport::Error> {
-        flight::serve(self, listener).await
+    /// Serves Flight SQL clients, and workers of the same `build`, on the one port, until the future is dropped.
+    pub async fn serve(self, listener: TcpListener, build: &'static str) -> Result<(), tonic::transport::Error> {
+        flight::serve(self, listener, build).await
     }
 }

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::num::NonZeroU8;
 use std::str::FromStr;
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use datafusion::common::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionOptions};
 use datafusion::common::{Result, config_datafusion_err, config_err};
@@ -23,6 +25,10 @@ pub struct Settings {
     pub broadcast_bytes: u64,
     pub disabled_rules: BTreeSet<Rule>,
     pub worker_wait_seconds: u32,
+    pub priority: NonZeroU8,
+    /// These two are 0 for no limit.
+    pub max_slots: u32,
+    pub timeout: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
@@ -50,6 +56,9 @@ impl Default for Settings {
             broadcast_bytes: 0,
             disabled_rules: BTreeSet::new(),
             worker_wait_seconds: 10,
+            priority: NonZeroU8::MIN.saturating_add(9),
+            max_slots: 0,
+            timeout: Duration::ZERO,
         }
     }
 }
@@ -90,6 +99,11 @@ impl ExtensionOptions for Settings {
             "task_bytes" => self.task_bytes = size()?,
             "broadcast_bytes" => self.broadcast_bytes = size()?,
             "worker_wait_seconds" => self.worker_wait_seconds = parse(key, value, "a whole number")?,
+            "priority" => self.priority = parse(key, value, "a whole number from 1 to 255")?,
+            "max_slots" => self.max_slots = parse(key, value, "a whole number")?,
+            "timeout" => {
+                self.timeout = parse::<humantime::Duration>(key, value, "a time such as '30s' or '5m'")?.into()
+            }
             "disabled_rules" => {
                 let names = value.split(',').map(str::trim).filter(|name| !name.is_empty());
                 self.disabled_rules = names.map(|name| choose(key, name)).try_collect()?;
@@ -116,6 +130,9 @@ impl ExtensionOptions for Settings {
             entry("broadcast_bytes", &self.broadcast_bytes, "The largest build side to broadcast; 0 chooses"),
             entry("disabled_rules", &self.disabled_rules.iter().join(","), "Planner rules to switch off"),
             entry("worker_wait_seconds", &self.worker_wait_seconds, "How long a query waits for workers to join"),
+            entry("priority", &self.priority, "A query's share of busy slots, relative to other queries'"),
+            entry("max_slots", &self.max_slots, "The most tasks of one query that run at once; 0 sets no limit"),
+            entry("timeout", &humantime::Duration::from(self.timeout), "How long a query may take; 0 sets no limit"),
         ]
     }
 }

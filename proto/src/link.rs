@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures::stream::{BoxStream, StreamExt};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::metadata::MetadataValue;
 use tonic::transport::Endpoint;
 
 use crate::wire::{self, FromWorker, ToWorker, cluster_client::ClusterClient};
@@ -19,6 +20,9 @@ pub const HEARTBEAT: Duration = Duration::from_secs(1);
 
 /// A task's program holds the query's literals, so it can far exceed gRPC's default of 4 MiB.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
+
+/// The header in which a worker names its build. Plans and hashes mean the same only within one.
+pub const BUILD_HEADER: &str = "collet-build";
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const REJOIN_PAUSE: Duration = Duration::from_millis(200);
@@ -95,15 +99,16 @@ pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
-/// Joins the coordinator, waiting for as long as it takes to come up.
-pub async fn join(coordinator: &Endpoint) -> WorkerLink {
-    let mut warned = false;
+/// Joins the coordinator, waiting for as long as it takes for one of the same `build` to come up.
+pub async fn join(coordinator: &Endpoint, build: &'static str) -> WorkerLink {
+    let mut last_error = String::new();
     loop {
-        match try_join(coordinator).await {
+        match try_join(coordinator, build).await {
             Ok(link) => return link,
-            Err(error) if !std::mem::replace(&mut warned, true) => {
+            Err(error) if error != last_error => {
                 let address = coordinator.uri().authority().map_or("", |authority| authority.as_str());
                 tracing::warn!("cannot reach the coordinator at {address}, and will keep trying: {error}");
+                last_error = error;
             }
             Err(_) => {}
         }
@@ -111,11 +116,14 @@ pub async fn join(coordinator: &Endpoint) -> WorkerLink {
     }
 }
 
-async fn try_join(coordinator: &Endpoint) -> Result<WorkerLink, String> {
+/// The error is the reason, in words.
+pub async fn try_join(coordinator: &Endpoint, build: &'static str) -> Result<WorkerLink, String> {
     let channel = coordinator.connect().await.map_err(|error| root_cause(&error))?;
     let (outgoing, sent) = unbounded_channel();
+    let mut request = tonic::Request::new(UnboundedReceiverStream::new(sent));
+    request.metadata_mut().insert(BUILD_HEADER, MetadataValue::from_static(build));
     let mut client = ClusterClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    let call = client.join(UnboundedReceiverStream::new(sent)).await.map_err(|status| root_cause(&status))?;
+    let call = client.join(request).await.map_err(|status| status.message().to_owned())?;
     Ok(Link { outgoing, incoming: until_broken(call.into_inner()) })
 }
 

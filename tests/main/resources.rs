@@ -208,3 +208,15 @@ async fn a_short_query_takes_turns_with_a_long_one_on_a_single_slot() {
         () = glimpse => {}
     }
 }
+
+#[tokio::test]
+async fn a_query_that_outlasts_its_timeout_is_stopped() {
+    let sandbox = Sandbox::new().await;
+    let server = sandbox.serve().await;
+    let mut session = server.session().await;
+    session.set(&["timeout = '300ms'"]).await;
+    let error = session.error("SELECT sum(value % 7) FROM range(1000000000000)").await;
+    assert!(error.contains("collet.timeout, which is 300ms"), "{error}");
+    session.set(&["timeout = 0"]).await;
+    session.until("SELECT sum(running_tasks) = 0 FROM system.nodes").await;
+}

@@ -99,6 +99,7 @@ impl Driver {
         while let Some(Some(FromWorker { message })) = connected.run_until_cancelled(link.incoming.next()).await {
             match message {
                 Some(Message::Heartbeat(usage)) => self.handle(Event::Heartbeat(node, usage)),
+                Some(Message::Drain(_)) => self.handle(Event::Draining(node)),
                 Some(Message::Report(wire::Report { attempt: Some(attempt), outcome: Some(outcome) })) => {
                     let outcome = match outcome {
                         Outcome::Output(output) => Ok(output),
@@ -116,14 +117,29 @@ impl Driver {
     }
 }
 
+/// Lets workers of one build join.
+pub struct Gate {
+    pub driver: Driver,
+    pub build: &'static str,
+}
+
 #[tonic::async_trait]
-impl wire::cluster_server::Cluster for Driver {
+impl wire::cluster_server::Cluster for Gate {
     type JoinStream = BoxStream<'static, Result<ToWorker, Status>>;
 
     async fn join(&self, request: Request<Streaming<FromWorker>>) -> Result<Response<Self::JoinStream>, Status> {
+        let build =
+            request.metadata().get(link::BUILD_HEADER).and_then(|build| build.to_str().ok()).unwrap_or("unnamed");
+        if build != self.build {
+            let reason = format!(
+                "the worker is build {build} and the coordinator is {}; run the same binary on both",
+                self.build
+            );
+            return Err(Status::failed_precondition(reason));
+        }
         let peer = request.remote_addr().map(|address| address.ip());
         let (link, sent) = Link::new(link::until_broken(request.into_inner()));
-        tokio::spawn(self.clone().follow(link, peer));
+        tokio::spawn(self.driver.clone().follow(link, peer));
         Ok(Response::new(sent.map(Ok).boxed()))
     }
 }

@@ -24,7 +24,7 @@ use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::StreamExt;
 
-use self::driver::Driver;
+use self::driver::{Driver, Gate};
 pub use self::scheduler::Failure;
 use self::scheduler::Scheduler;
 
@@ -47,9 +47,9 @@ impl Engine {
         tokio::spawn(self.driver.clone().follow(link, None));
     }
 
-    /// The gRPC service that workers in other processes join.
-    pub fn cluster_service(&self) -> ClusterServer<Driver> {
-        ClusterServer::new(self.driver.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    /// The gRPC service that workers of the same `build` join from other processes.
+    pub fn cluster_service(&self, build: &'static str) -> ClusterServer<Gate> {
+        ClusterServer::new(Gate { driver: self.driver.clone(), build }).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
     pub fn system_schema(&self) -> Arc<dyn SchemaProvider> {

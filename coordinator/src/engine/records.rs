@@ -14,6 +14,8 @@ const HISTORY_BYTES: usize = 32 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum State {
+    /// Of a query: it waits for its turn, or for workers.
+    Queued,
     Running,
     Finished,
     Failed,

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
@@ -62,10 +62,9 @@ pub(super) fn run(
     };
     Box::pin(async_stream::try_stream! {
         let (id, driver) = (QueryId::random(), engine.driver.clone());
-        let worker_wait = Duration::from_secs(Settings::of(&state).worker_wait_seconds.into());
         let mut notices = driver.subscribe(id);
         let mut run = Run { engine, id, schemas: HashMap::new(), result: None };
-        driver.handle(Event::Submitted { query: id, sql, at: SystemTime::now(), worker_wait });
+        driver.handle(Event::Submitted { query: id, sql, at: SystemTime::now(), terms: Settings::of(&state).into() });
         let mut planner = run.check(prepare(plan, state).await)?;
         while let Some(notice) = notices.recv().await {
             match notice {

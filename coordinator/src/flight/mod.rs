@@ -25,13 +25,17 @@ use crate::Coordinator;
 const MAX_REQUEST_BYTES: usize = 16 << 20;
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(10);
 
-pub async fn serve(coordinator: Coordinator, listener: TcpListener) -> Result<(), tonic::transport::Error> {
+pub async fn serve(
+    coordinator: Coordinator,
+    listener: TcpListener,
+    build: &'static str,
+) -> Result<(), tonic::transport::Error> {
     let tickets = Arc::new(Mutex::new(Tickets::default()));
     let flight = FlightServiceServer::new(Service::new(Arc::clone(&tickets)));
     let server = tonic::transport::Server::builder()
         .layer(tonic::service::InterceptorLayer::new(connection::unpack))
         .add_service(flight.max_decoding_message_size(MAX_REQUEST_BYTES))
-        .add_service(coordinator.shared.engine.cluster_service())
+        .add_service(coordinator.shared.engine.cluster_service(build))
         .serve_with_incoming(connection::accept(coordinator, listener));
     let expiry = async {
         loop {

@@ -159,6 +159,14 @@ impl Process {
         .await
     }
 
+    /// Sends SIGTERM, and waits for the process to exit by itself with success.
+    pub async fn terminate(mut self) {
+        let sent = std::process::Command::new("sh").args(["-c", &format!("kill -TERM {}", self.child.id())]).status();
+        assert!(sent.unwrap().success());
+        let status = eventually("an exit", async || self.child.try_wait().unwrap()).await;
+        assert!(status.success(), "{} ended with {status}", self.role);
+    }
+
     pub fn is_running(&mut self) -> bool {
         self.child.try_wait().unwrap().is_none()
     }

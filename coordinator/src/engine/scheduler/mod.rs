@@ -12,6 +12,9 @@
 mod explosion;
 mod nodes;
 mod query;
+mod sharing;
+#[cfg(test)]
+mod simulation;
 mod stage;
 #[cfg(test)]
 mod tests;
@@ -28,6 +31,7 @@ pub use self::nodes::Node;
 use self::nodes::Nodes;
 use self::query::Query;
 pub use self::query::Sealed;
+pub use self::sharing::Terms;
 pub use self::stage::Piece;
 use self::stage::StageRun;
 use super::records::{History, QueryRecord, Span, State};
@@ -39,6 +43,7 @@ const MOST_ATTEMPTS: u32 = 4;
 pub enum Event {
     Joined(NodeId, wire::Hello),
     Heartbeat(NodeId, wire::Usage),
+    Draining(NodeId),
     Left(NodeId),
     Reported {
         executor: NodeId,
@@ -49,7 +54,7 @@ pub enum Event {
         query: QueryId,
         sql: String,
         at: SystemTime,
-        worker_wait: Duration,
+        terms: Terms,
     },
     /// The answer to [`Notice::Plan`].
     Planned {
@@ -97,6 +102,10 @@ pub enum Failure {
     ShuffleNodeLost(String),
     #[error("a task was lost {MOST_ATTEMPTS} times, last with the worker at {0}; see that worker's log")]
     KeptLosing(String),
+    #[error("the query took longer than collet.timeout, which is {0:?}")]
+    TimedOut(Duration),
+    #[error("{0} queries are waiting to start already; try again later")]
+    QueueFull(usize),
 }
 
 #[derive(Default)]
@@ -104,7 +113,8 @@ pub struct Scheduler {
     nodes: Nodes,
     queries: BTreeMap<QueryId, Query>,
     history: History,
-    turns: u64,
+    /// The time of the last turn that a query took. See [`Query::next_turn`].
+    turn: u64,
     actions: Vec<Action>,
 }
 
@@ -113,31 +123,42 @@ impl Scheduler {
     pub fn step(&mut self, now: Instant, event: Event) -> Vec<Action> {
         match event {
             Event::Joined(id, hello) => {
-                let node =
-                    Node { hello, usage: wire::Usage::default(), running: [].into(), alone: None, last_heard: now };
+                let node = Node {
+                    hello,
+                    usage: wire::Usage::default(),
+                    running: [].into(),
+                    alone: None,
+                    draining: false,
+                    last_heard: now,
+                };
                 self.nodes.all.insert(id, node);
             }
             Event::Heartbeat(id, usage) => {
                 self.nodes.all.entry(id).and_modify(|node| (node.usage, node.last_heard) = (usage, now));
             }
+            Event::Draining(id) => _ = self.nodes.all.entry(id).and_modify(|node| node.draining = true),
             Event::Left(node) => self.lose(now, node),
             Event::Reported { executor, attempt, outcome } => self.take_report(now, executor, attempt, outcome),
-            Event::Submitted { query: id, sql, at, worker_wait } => {
+            Event::Submitted { query: id, sql, at, terms } => {
                 let record =
                     QueryRecord { id, sql, started_at: at, span: Span::start(now), error: None, stages: Vec::new() };
-                self.queries.insert(id, Query::new(record, worker_wait));
+                self.submit(now, Query::new(record, terms));
             }
             Event::Planned { query, epoch, stages, unneeded } => self.take_plan(now, query, epoch, stages, &unneeded),
             Event::Consumed(query) => self.consume(now, query),
             Event::Failed(query, failure) => self.end(now, query, State::Failed, Some(failure)),
             Event::Cancelled(query) => self.end(now, query, State::Cancelled, None),
-            Event::TimePassed => self.nodes.silent(now).into_iter().for_each(|node| self.lose(now, node)),
+            Event::TimePassed => {
+                self.nodes.silent(now).into_iter().for_each(|node| self.lose(now, node));
+                self.time_out(now);
+            }
         }
         // Handlers only change state. Starting work in one place means that none of them can forget to.
         match self.nodes.missing() {
             Some(role) => self.wait_for(now, role),
             None => self.start_work(now),
         }
+        self.dismiss_drained(now);
         std::mem::take(&mut self.actions)
     }
 
@@ -152,64 +173,6 @@ impl Scheduler {
     /// Recent queries, and then the running ones.
     pub fn records(&self) -> Vec<Arc<QueryRecord>> {
         self.history.iter().cloned().chain(self.queries.values().map(|query| Arc::new(query.record()))).collect()
-    }
-
-    fn wait_for(&mut self, now: Instant, role: Role) {
-        let mut expired = Vec::new();
-        // A query that has only its result left to send needs no executor.
-        for (&id, query) in
-            self.queries.iter_mut().filter(|(_, query)| query.wants_planning() || query.pending_tasks() > 0)
-        {
-            if now.saturating_duration_since(*query.lacking_workers_since.get_or_insert(now)) >= query.worker_wait {
-                expired.push((id, query.worker_wait.as_secs()));
-            }
-        }
-        for (id, seconds) in expired {
-            let failure =
-                if role == Role::Executor { Failure::NoExecutor(seconds) } else { Failure::NoShuffleNode(seconds) };
-            self.end(now, id, State::Failed, Some(failure));
-        }
-    }
-
-    fn start_work(&mut self, now: Instant) {
-        let Some(cluster) = self.nodes.cluster() else { return };
-        let slots = cluster.slots as usize;
-        for (&id, query) in &mut self.queries {
-            query.lacking_workers_since = None;
-            for run in query.stages.values_mut().filter(|run| run.next_task(window(slots)).is_none()) {
-                if run.settle_oversized(slots) {
-                    self.actions.extend(deliveries(id, run));
-                }
-            }
-            if query.wants_planning() {
-                (query.epoch, query.planning) = (query.epoch + 1, true);
-                let sealed = std::mem::take(&mut query.sealed);
-                self.actions.push(Action::Notify(id, Notice::Plan { epoch: query.epoch, cluster, sealed }));
-            }
-        }
-        while self.launch_one(now, slots).is_some() {}
-    }
-
-    /// Starts a task of the query that has the fewest running, and among those has waited longest.
-    fn launch_one(&mut self, now: Instant, slots: usize) -> Option<()> {
-        let ready = self.queries.values_mut().filter_map(|query| Some((query.next_task(window(slots))?, query)));
-        let ((stage, index), query) = ready.min_by_key(|(_, query)| (query.running_tasks, query.last_turn))?;
-        // A queued task fills its executor's waits for I/O. Near the end it would only keep another executor idle.
-        let alone = query.stages[&stage].runs_alone(index);
-        let executor = if alone {
-            self.nodes.idle_executor()
-        } else {
-            self.nodes.executor_with_room(query.pending_tasks() > slots)
-        }?;
-        let output = self.nodes.next_output_node()?;
-        let attempt = query.stages.get_mut(&stage)?.launch(now, index, executor, output.clone());
-        self.turns += 1;
-        (query.running_tasks, query.last_turn) = (query.running_tasks + 1, self.turns);
-        let node = self.nodes.all.get_mut(&executor)?;
-        node.running.insert(attempt);
-        node.alone = alone.then_some(attempt);
-        self.actions.push(Action::Send(executor, Message::Run(query.message(attempt, output.1))));
-        Some(())
     }
 
     fn take_plan(&mut self, now: Instant, id: QueryId, epoch: u32, stages: Vec<Stage>, unneeded: &[StageId]) {
@@ -383,11 +346,6 @@ impl Scheduler {
     fn release(&mut self, role: Role, scope: Scope) {
         self.actions.extend(self.nodes.with_role(role).map(|(id, _)| Action::Send(id, Message::Release(scope.into()))));
     }
-}
-
-/// How many tasks' output may wait for a slow client: enough to keep every slot busy for a quick one.
-fn window(slots: usize) -> usize {
-    slots + 1
 }
 
 fn deliveries(query: QueryId, run: &mut StageRun) -> impl Iterator<Item = Action> + use<> {

@@ -19,6 +19,8 @@ pub struct Node {
     pub running: BTreeSet<AttemptId>,
     /// An attempt that must have the executor to itself while it runs.
     pub alone: Option<AttemptId>,
+    /// It takes no new work, and leaves when no query needs it.
+    pub draining: bool,
     pub last_heard: Instant,
 }
 
@@ -33,13 +35,18 @@ impl Nodes {
         self.all.iter().filter(move |(_, node)| node.hello.role() == role).map(|(&id, node)| (id, node))
     }
 
+    /// Those that take new work.
+    fn open(&self, role: Role) -> impl Iterator<Item = (NodeId, &Node)> + Clone {
+        self.with_role(role).filter(|(_, node)| !node.draining)
+    }
+
     /// The role that nobody fills, if a query cannot run for lack of one.
     pub fn missing(&self) -> Option<Role> {
-        [Role::Executor, Role::Shuffle].into_iter().find(|&role| self.with_role(role).next().is_none())
+        [Role::Executor, Role::Shuffle].into_iter().find(|&role| self.open(role).next().is_none())
     }
 
     pub fn cluster(&self) -> Option<Cluster> {
-        let executors = self.with_role(Role::Executor).map(|(_, node)| &node.hello);
+        let executors = self.open(Role::Executor).map(|(_, node)| &node.hello);
         Some(Cluster {
             executors: executors.clone().count() as u32,
             slots: executors.clone().map(|hello| hello.slots).sum(),
@@ -59,14 +66,14 @@ impl Nodes {
     }
 
     pub fn idle_executor(&self) -> Option<NodeId> {
-        self.with_role(Role::Executor).find(|(_, node)| node.running.is_empty()).map(|(id, _)| id)
+        self.open(Role::Executor).find(|(_, node)| node.running.is_empty()).map(|(id, _)| id)
     }
 
     /// The shuffle nodes take turns.
     pub fn next_output_node(&mut self) -> Option<(NodeId, String)> {
         self.outputs_placed += 1;
-        let turn = self.outputs_placed.checked_rem(self.with_role(Role::Shuffle).count())?;
-        self.with_role(Role::Shuffle).nth(turn).map(|(id, node)| (id, node.hello.address.clone()))
+        let turn = self.outputs_placed.checked_rem(self.open(Role::Shuffle).count())?;
+        self.open(Role::Shuffle).nth(turn).map(|(id, node)| (id, node.hello.address.clone()))
     }
 
     pub fn silent(&self, now: Instant) -> Vec<NodeId> {

@@ -1,14 +1,15 @@
 //! One running query: its stages, and where its planning has got to.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use collet_planner::{Exchange, Input, Output};
 use collet_proto::wire::{self, input::Source};
-use collet_proto::{AttemptId, StageId, TaskError};
+use collet_proto::{AttemptId, NodeId, StageId, TaskError};
 
+use super::sharing::Terms;
 use super::stage::{Piece, StageRun};
-use crate::engine::records::QueryRecord;
+use crate::engine::records::{QueryRecord, State};
 
 /// How a stage ended.
 #[derive(Debug)]
@@ -30,14 +31,14 @@ pub struct Query {
     pub epoch: u32,
     pub planning: bool,
     pub running_tasks: usize,
-    /// The number of the last launch that was for this query, among all the scheduler's launches.
-    pub last_turn: u64,
-    pub worker_wait: Duration,
+    /// When this query's next turn is due, on a clock that counts launches.
+    pub next_turn: u64,
+    pub terms: Terms,
     pub lacking_workers_since: Option<Instant>,
 }
 
 impl Query {
-    pub fn new(record: QueryRecord, worker_wait: Duration) -> Self {
+    pub fn new(record: QueryRecord, terms: Terms) -> Self {
         let (stages, sealed) = (BTreeMap::new(), Vec::new());
         Self {
             record,
@@ -46,14 +47,32 @@ impl Query {
             epoch: 0,
             planning: false,
             running_tasks: 0,
-            last_turn: 0,
-            worker_wait,
+            next_turn: 0,
+            terms,
             lacking_workers_since: None,
         }
     }
 
+    pub fn is_queued(&self) -> bool {
+        self.epoch == 0
+    }
+
     pub fn wants_planning(&self) -> bool {
-        !self.planning && (self.epoch == 0 || !self.sealed.is_empty())
+        !self.planning && (self.is_queued() || !self.sealed.is_empty())
+    }
+
+    /// Whether it has been admitted, and is not just waiting for its client to read.
+    pub fn is_active(&self, window: usize) -> bool {
+        self.planning || !self.sealed.is_empty() || self.running_tasks > 0 || self.next_task(window).is_some()
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.terms.max_slots.is_none_or(|most| self.running_tasks < most.get() as usize)
+    }
+
+    /// Whether a shuffle node holds, or is being given, output that this query needs.
+    pub fn uses(&self, node: NodeId) -> bool {
+        self.stages.values().any(|run| run.depends_on(node) || !run.writing_to(node).is_empty())
     }
 
     pub fn next_task(&self, window: usize) -> Option<(StageId, u32)> {
@@ -103,6 +122,11 @@ impl Query {
     }
 
     pub fn record(&self) -> QueryRecord {
-        QueryRecord { stages: self.stages.values().map(|stage| stage.record.clone()).collect(), ..self.record.clone() }
+        let stages = self.stages.values().map(|stage| stage.record.clone()).collect();
+        let mut record = QueryRecord { stages, ..self.record.clone() };
+        if self.is_queued() && record.span.is_running() {
+            record.span.state = State::Queued;
+        }
+        record
     }
 }

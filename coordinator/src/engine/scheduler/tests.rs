@@ -16,7 +16,11 @@ struct Sim {
     log: Vec<String>,
 }
 
-fn stage(id: u32, exchange: Exchange, tasks: usize) -> Stage {
+pub(super) fn terms() -> Terms {
+    collet_planner::Settings::default().into()
+}
+
+pub(super) fn stage(id: u32, exchange: Exchange, tasks: usize) -> Stage {
     let inputs = Vec::from_iter((id > 1).then(|| (0, Input::Buckets(StageId(id - 1), 0..1, None))));
     Stage {
         id: StageId(id),
@@ -39,14 +43,34 @@ impl Sim {
         let mut sim = Self { scheduler: Scheduler::default(), now: Instant::now(), log: Vec::new() };
         sim.join(SHUFFLE, Role::Shuffle);
         (0..executors).for_each(|id| sim.join(NodeId(id), Role::Executor));
-        sim.step(Event::Submitted {
-            query: QUERY,
-            sql: String::new(),
-            at: SystemTime::UNIX_EPOCH,
-            worker_wait: Duration::from_secs(5),
-        });
+        sim.submit(QUERY, Terms { worker_wait: Duration::from_secs(5), ..terms() });
         sim.plan(1, first);
         sim
+    }
+
+    fn submit(&mut self, query: QueryId, terms: Terms) {
+        let at = SystemTime::UNIX_EPOCH + Duration::from_secs(query.0);
+        self.step(Event::Submitted { query, sql: String::new(), at, terms });
+    }
+
+    /// Submits a query of one stage, and plans it.
+    fn start(&mut self, query: u64, terms: Terms, tasks: usize) {
+        self.submit(QueryId(query), terms);
+        let stages = vec![stage(1, Exchange::Gather, tasks)];
+        self.step(Event::Planned { query: QueryId(query), epoch: 1, stages, unneeded: Vec::new() });
+    }
+
+    fn running(&self) -> Vec<(NodeId, AttemptId)> {
+        self.scheduler
+            .nodes
+            .all
+            .iter()
+            .flat_map(|(&id, node)| node.running.iter().map(move |&attempt| (id, attempt)))
+            .collect()
+    }
+
+    fn states(&self) -> BTreeMap<u64, State> {
+        self.scheduler.records().iter().map(|record| (record.id.0, record.span.state)).collect()
     }
 
     fn join(&mut self, id: NodeId, role: Role) {
@@ -341,4 +365,61 @@ fn a_task_with_too_many_pairs_is_replaced_by_its_parts() {
         plan 2, stage 1 has 40 rows
         run s2.t0#0 on n0 reading 40 rows of s1.t1#0 s1.t2#0 s1.t3#0 s1.t4#0
     "#]]);
+}
+
+#[test]
+fn slots_are_shared_in_proportion_to_priority() {
+    let mut sim = Sim::new(1, stage(1, Exchange::Gather, 1000));
+    sim.start(2, Terms { priority: 30.try_into().unwrap(), ..terms() }, 1000);
+    (1..4).for_each(|executor| sim.join(NodeId(executor), Role::Executor));
+    for _ in 0..20 {
+        for (executor, attempt) in sim.running() {
+            sim.step(Event::Reported { executor, attempt, outcome: Ok(wire::Output::default()) });
+        }
+    }
+    let running = sim.running().into_iter().counts_by(|(_, attempt)| attempt.task.query.0);
+    assert_eq!((running[&1], running[&2]), (2, 6));
+}
+
+#[test]
+fn a_query_keeps_within_its_slots() {
+    let mut sim = Sim::new(6, stage(1, Exchange::Gather, 1));
+    sim.start(2, Terms { max_slots: 2.try_into().ok(), ..terms() }, 50);
+    assert_eq!(sim.running().len(), 1 + 2);
+}
+
+#[test]
+fn a_query_that_takes_too_long_is_stopped() {
+    let mut sim = Sim::new(2, stage(1, Exchange::Gather, 1));
+    sim.start(2, Terms { timeout: Some(Duration::from_secs(3)), ..terms() }, 1);
+    sim.wait(2);
+    sim.log.push("a second passes".into());
+    sim.wait(1);
+    sim.check(expect![]);
+}
+
+#[test]
+fn queries_beyond_the_active_ones_queue_by_priority_and_beyond_those_are_refused() {
+    let mut sim = Sim::new(1, stage(1, Exchange::Gather, 1));
+    let (active, last) = (sharing::LEAST_ACTIVE as u64, (sharing::LEAST_ACTIVE + sharing::MOST_QUEUED) as u64);
+    (2..last).for_each(|query| sim.submit(QueryId(query), terms()));
+    sim.submit(QueryId(last), Terms { priority: 11.try_into().unwrap(), ..terms() });
+    sim.submit(QueryId(last + 1), terms());
+    let states = |sim: &Sim| [active, active + 1, last, last + 1].map(|query| sim.states()[&query]);
+    assert_eq!(states(&sim), [State::Running, State::Queued, State::Queued, State::Failed]);
+    sim.step(Event::Cancelled(QUERY));
+    assert_eq!(states(&sim), [State::Running, State::Queued, State::Running, State::Failed]);
+}
+
+#[test]
+fn a_draining_worker_gets_nothing_new_and_leaves_when_it_is_not_needed() {
+    let mut sim = Sim::new(2, stage(1, Exchange::Result, 3));
+    sim.step(Event::Draining(NodeId(0)));
+    sim.finish(0, [1, 0, 0]);
+    sim.step(Event::Consumed(QUERY));
+    sim.finish(1, [1, 1, 0]);
+    sim.step(Event::Draining(SHUFFLE));
+    sim.finish(1, [1, 2, 0]);
+    (0..2).for_each(|_| sim.step(Event::Consumed(QUERY)));
+    sim.check(expect![]);
 }
