@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
+use arrow::array::{Array, AsArray, BooleanArray, RecordBatch, UInt32Array};
 use arrow::buffer::BooleanBuffer;
-use arrow::compute::{BatchCoalescer, filter_record_batch};
+use arrow::compute::{BatchCoalescer, filter_record_batch, take};
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use bytes::Bytes;
 use collet_proto::wire::{Stripe, input::Source};
@@ -21,6 +21,7 @@ use futures::{StreamExt, TryStreamExt};
 
 use crate::codec::{decode_expr, decode_schema};
 use crate::conform;
+use crate::join::unset_bits;
 use crate::key_set::KeySet;
 use crate::shared::{Held, collect, reserve};
 use crate::task::{Batches, Task, evaluate};
@@ -30,6 +31,8 @@ use crate::write::batch_of;
 const TRIAL_ROWS: usize = 64 * 1024;
 /// A filter that keeps more than this costs more than the join saves.
 const WEAK_SHARE: f64 = 0.85;
+/// When fewer than one row in this many is left, picking those out costs less than testing all.
+const SPARSE: usize = 4;
 /// Sorted data can look weak for a stretch, so a weak filter rests for this many rows and then has another trial.
 const REST_ROWS: usize = 16 * TRIAL_ROWS;
 
@@ -228,8 +231,17 @@ impl KeyTest {
             self.resting = self.resting.saturating_sub(batch.num_rows());
             return Ok(keep);
         }
-        let found = self.set.value.may_contain(&self.key.evaluate(batch)?.into_array(batch.num_rows())?)?;
-        let keep = both(keep, found);
+        let keys = self.key.evaluate(batch)?.into_array(batch.num_rows())?;
+        let keep = match keep {
+            Some(keep) if candidates * SPARSE < batch.num_rows() => {
+                let rows = UInt32Array::from_iter_values(keep.set_indices_u32());
+                let mut kept = unset_bits(keep.len());
+                let found = self.set.value.may_contain(&take(&keys, &rows, None)?)?;
+                found.set_indices().for_each(|place| kept.set_bit(rows.value(place) as usize, true));
+                kept.finish()
+            }
+            keep => both(keep, self.set.value.may_contain(&keys)?),
+        };
         self.seen += candidates;
         self.kept += keep.count_set_bits();
         if self.seen >= TRIAL_ROWS {

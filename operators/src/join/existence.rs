@@ -71,7 +71,7 @@ pub(super) fn next_pairs(
     Some(pairs)
 }
 
-pub(super) fn unset_bits(count: usize) -> BooleanBufferBuilder {
+pub(crate) fn unset_bits(count: usize) -> BooleanBufferBuilder {
     let mut bits = BooleanBufferBuilder::new(count);
     bits.append_n(count, false);
     bits

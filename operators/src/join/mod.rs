@@ -28,6 +28,7 @@ use datafusion::physical_plan::common::collect as collect_batches;
 use futures::{TryFutureExt, TryStreamExt};
 
 use self::existence::BuildMatches;
+pub(crate) use self::existence::unset_bits;
 use self::probe::{Emits, Gather, Lone, Prober};
 pub(crate) use self::table::JoinTable;
 use crate::codec::{decode_expr, decode_exprs};

@@ -33,7 +33,8 @@ impl Placer<'_> {
 
         let built = self.place(build)?;
         let outer = self.deferred;
-        self.deferred |= build.finished().is_none();
+        // Without keys, nothing that the build side turns out to hold could narrow the probe side.
+        self.deferred |= build.finished().is_none() && !join.on.is_empty();
         let probed = self.place(probe)?;
         self.deferred = outer;
         let Some(built) = built else { return Ok(None) };

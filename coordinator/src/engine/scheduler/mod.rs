@@ -233,7 +233,7 @@ impl Scheduler {
             },
             // A repeated report from the winner, whose output is in use.
             (Some(State::Finished), _) => {}
-            (Some(State::Failed | State::Cancelled | State::Split) | None, _) => {
+            (Some(State::Queued | State::Failed | State::Cancelled | State::Split) | None, _) => {
                 self.release(Role::Shuffle, Scope::Attempt(attempt))
             }
         }

@@ -395,7 +395,16 @@ fn a_query_that_takes_too_long_is_stopped() {
     sim.wait(2);
     sim.log.push("a second passes".into());
     sim.wait(1);
-    sim.check(expect![]);
+    sim.check(expect![[r#"
+        plan 1
+        run s1.t0#0 on n0
+        plan 1
+        run s1.t0#0 on n1
+        a second passes
+        failed: the query took longer than collet.timeout, which is 3s
+        cancel s1.t0#0 on n1
+        release the query
+    "#]]);
 }
 
 #[test]
@@ -421,5 +430,19 @@ fn a_draining_worker_gets_nothing_new_and_leaves_when_it_is_not_needed() {
     sim.step(Event::Draining(SHUFFLE));
     sim.finish(1, [1, 2, 0]);
     (0..2).for_each(|_| sim.step(Event::Consumed(QUERY)));
-    sim.check(expect![]);
+    sim.check(expect![[r#"
+        plan 1
+        run s1.t0#0 on n0
+        run s1.t1#0 on n1
+        deliver
+        disconnect n0
+        release s1.t0#0
+        deliver
+        run s1.t2#0 on n1
+        deliver
+        release s1.t1#0
+        ended: Finished
+        release the query
+        disconnect n9
+    "#]]);
 }
