@@ -70,7 +70,10 @@ impl Lowering {
             }
             Node::Aggregate(aggregate) => self.aggregate(aggregate, input())?,
             Node::Sort { keys, fetch } => self.sort(keys, *fetch, input())?,
-            Node::Limit { skip, fetch } => Arc::new(GlobalLimitExec::new(input(), *skip, *fetch)),
+            // A limit with its offset added can pass what the wire form holds, and then limits nothing.
+            Node::Limit { skip, fetch } => {
+                Arc::new(GlobalLimitExec::new(input(), *skip, fetch.filter(|&rows| i64::try_from(rows).is_ok())))
+            }
             Node::Union(fields) => {
                 let branch = |(index, input): (usize, Exec)| {
                     select(input, &fields.iter().map(|(_, names)| names[index].clone()).collect_vec())

@@ -108,7 +108,7 @@ impl Planner {
             let cuts = Placer::new(&self.settings, cluster, &self.lowering, self.caution).cuts(&plan, exchange)?;
             let mut residual = Some(Arc::clone(&plan));
             let mut leaves = Vec::new();
-            for (cut, is_scout) in self.pick(index, &plan, cuts, cluster)? {
+            for (cut, is_scout) in self.pick(&plan, cuts, cluster)? {
                 residual.take_if(|_| cut.exchange == exchange && Arc::ptr_eq(&cut.at, &plan));
                 let stage = self.start(index, &cut, residual.is_none(), is_scout, cluster)?;
                 leaves.push((Arc::clone(&cut.at), self.leaf(&cut, &stage)));
@@ -146,8 +146,9 @@ impl Planner {
     }
 
     /// The cuts to start, and whether each is a scout: a cheap filtered input, whose size may change everything else.
-    fn pick(&self, index: usize, plan: &Plan, cuts: Vec<Cut>, cluster: Cluster) -> Result<Vec<(Cut, bool)>> {
-        if self.running.values().any(|stage| stage.subplan == index && stage.is_scout) {
+    fn pick(&self, plan: &Plan, cuts: Vec<Cut>, cluster: Cluster) -> Result<Vec<(Cut, bool)>> {
+        // A scout whose place in the plan has gone is about to be cancelled, and will never report.
+        if plan.reads().filter_map(awaited_stage).any(|id| self.running.get(&id).is_some_and(|stage| stage.is_scout)) {
             return Ok(Vec::new());
         }
         let whole = Placer::cost(plan, &self.lowering)?;

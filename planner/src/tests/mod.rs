@@ -5,6 +5,7 @@
 
 mod joins;
 mod key_filters;
+mod progress;
 mod skew;
 mod stages;
 mod tables;
