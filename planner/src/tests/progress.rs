@@ -7,8 +7,8 @@ use crate::{Exchange, Stage};
 
 const QUERIES: [&str; 4] = [
     "SELECT id FROM sales JOIN shops ON shop = shop_id JOIN items ON item = item_id WHERE town < 3 AND weight % 7 = 1",
-    "SELECT count(*) FROM sales JOIN items ON item = item_id WHERE weight % 7 = 1
-     AND EXISTS (SELECT 1 FROM shops WHERE town % 7 = 9)",
+    "SELECT count(*) FROM sales JOIN shops a ON shop = a.shop_id JOIN shops b ON item = b.shop_id
+     WHERE a.town % 7 = 1 AND b.town % 7 = 2 AND EXISTS (SELECT 1 FROM shops WHERE town % 7 = 9)",
     "SELECT a.id FROM (SELECT id FROM sales JOIN shops ON shop = shop_id WHERE town % 3 = 1) a,
      (SELECT id FROM sales JOIN items ON item = item_id WHERE weight % 7 = 1) b ORDER BY a.id",
     "SELECT shop, count(DISTINCT item), count(DISTINCT amount) FROM sales LEFT JOIN refunds ON id = sale
