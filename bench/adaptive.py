@@ -7,82 +7,29 @@ import contextlib
 import random
 import re
 import statistics
-import subprocess
-import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from adbc_driver_flightsql import dbapi
-
-HERE = Path(__file__).parent
-TPCH = HERE.parent / "tpch/queries/tpch"
-
-Rows = list[tuple[Any, ...]]
+from common import HERE, TPCH, Node, Session, launch, queries
 
 
-@dataclass
-class Server:
-    url: str
-    executors: list[int]
+def rules_fired(session: Session) -> set[str]:
+    plans = session.rows(f"SELECT plan FROM system.stages WHERE {session.latest()}")
+    return {rule for (plan,) in plans for rule in re.findall(r"\* (\w+):", plan)}
 
 
-class Session:
-    def __init__(self, server: Server, **settings: str) -> None:
-        self.connection = dbapi.connect(server.url, autocommit=True)
-        for name, value in settings.items():
-            self.rows(f"SET collet.{name} = '{value}'")
-
-    def rows(self, sql: str) -> Rows:
-        with self.connection.cursor() as cursor:
-            cursor.execute(sql)
-            return list(cursor.fetchall())
-
-    def seconds(self, sql: str) -> float:
-        start = time.perf_counter()
-        self.rows(sql)
-        return time.perf_counter() - start
-
-    def last_query(self) -> str:
-        """A condition on the system tables that selects the query which finished last."""
-        [(query,)] = self.rows("SELECT query_id FROM system.queries WHERE state = 'finished' ORDER BY started_at DESC LIMIT 1")
-        return f"query_id = '{query}'"
-
-    def rules_fired(self) -> set[str]:
-        plans = self.rows(f"SELECT plan FROM system.stages WHERE {self.last_query()}")
-        return {rule for (plan,) in plans for rule in re.findall(r"\* (\w+):", plan)}
+def serve(args: argparse.Namespace) -> contextlib.AbstractContextManager[Node]:
+    return launch(args.collet, "serve", "--data", str(args.data))
 
 
 @contextlib.contextmanager
-def start(args: argparse.Namespace, executor_flags: list[str] | None = None) -> Iterator[Server]:
-    """`collet serve`, or with `executor_flags`, a coordinator, a shuffle node and two one-slot executors."""
-    with contextlib.ExitStack() as stack:
-
-        def role(*flags: str) -> tuple[int, str]:
-            command = [args.collet, *flags, "--listen", "127.0.0.1:0"]
-            process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
-            stack.callback(process.terminate)
-            assert process.stderr
-            for line in process.stderr:
-                if found := re.search(r"listening on (\S+:\d+)", line):
-                    return process.pid, f"grpc://{found[1]}"
-            raise SystemExit(f"{command} did not start")
-
-        _, url = role("serve" if executor_flags is None else "coordinator", "--data", str(args.data))
-        executors = []
-        if executor_flags is not None:
-            role("shuffle", "--coordinator", url)
-            executors = [role("executor", "--coordinator", url, "--slots", "1", *executor_flags)[0] for _ in range(2)]
-        yield Server(url, executors)
-
-
-def queries(folder: Path, session: Session) -> dict[str, str]:
-    texts = {path.stem: path.read_text() for path in sorted(folder.glob("*.sql"))}
-    if any("{q11_fraction}" in text for text in texts.values()):
-        [(suppliers,)] = session.rows("SELECT count(*) FROM supplier")
-        texts = {name: text.replace("{q11_fraction}", f"{1 / suppliers:.10f}") for name, text in texts.items()}
-    return texts
+def cluster(args: argparse.Namespace, *executor_flags: str) -> Iterator[tuple[Node, list[Node]]]:
+    """A coordinator and two one-slot executors, which have one shuffle node."""
+    with launch(args.collet, "coordinator", "--data", str(args.data)) as server:
+        executor = [args.collet, "executor", "--coordinator", server.url, "--slots", "1", *executor_flags]
+        shuffle = [args.collet, "shuffle", "--coordinator", server.url]
+        with launch(*shuffle), launch(*executor) as a, launch(*executor) as b:
+            yield server, [a, b]
 
 
 def medians(runs: int, work: list[tuple[Session, str]]) -> list[float]:
@@ -93,13 +40,13 @@ def medians(runs: int, work: list[tuple[Session, str]]) -> list[float]:
 
 def on_and_off(args: argparse.Namespace) -> None:
     """Times each query with adaptivity on and off, and counts the queries in which each rule fires."""
-    with start(args) as server:
+    with serve(args) as server:
         on, off = Session(server), Session(server, adaptive="false")
         fired: collections.Counter[str] = collections.Counter()
         times = {}
         for name, sql in queries(args.queries or TPCH, on).items():
             times[name] = medians(args.runs, [(off, sql), (on, sql)])
-            rules = on.rules_fired()
+            rules = rules_fired(on)
             fired.update(rules)
             print(f"{name:14} off {times[name][0]:7.3f} s, on {times[name][1]:7.3f} s", *sorted(rules), flush=True)
     total_off, total_on = map(sum, zip(*times.values()))
@@ -119,7 +66,7 @@ def shuffle_from(sql: str, generator: random.Random) -> str:
 
 def orders(args: argparse.Namespace) -> None:
     """Times ten random FROM orders of the queries that join the most tables."""
-    with start(args) as server:
+    with serve(args) as server:
         session, generator = Session(server), random.Random(1)
         texts = queries(TPCH, session)
         for name in ["q05", "q07", "q08", "q09", "q21"]:
@@ -129,7 +76,7 @@ def orders(args: argparse.Namespace) -> None:
 
 def skew(args: argparse.Namespace) -> None:
     """Compares the busiest task of each partitioned join with its stage's median, attempts that gave up included."""
-    with start(args, []) as server:
+    with cluster(args) as (server, _):
         sessions = {on: Session(server, join_strategy="partitioned", adaptive=on) for on in ["true", "false"]}
         for name, sql in queries(args.queries or HERE / "skewed", sessions["true"]).items():
             for adaptive, session in sessions.items():
@@ -138,7 +85,7 @@ def skew(args: argparse.Namespace) -> None:
                     SELECT max(ratio) FROM (
                         SELECT max(t.cpu_ms) / median(t.cpu_ms) AS ratio
                         FROM system.tasks t JOIN system.stages s USING (query_id, stage_id)
-                        WHERE t.{session.last_query()} AND s.plan LIKE '%, partitioned%' GROUP BY s.stage_id)""")
+                        WHERE t.{session.latest()} AND s.plan LIKE '%, partitioned%' GROUP BY s.stage_id)""")
                 print(f"{name:14} adaptive {adaptive:5} {seconds:6.2f} s, busiest/median {ratio or 1:6.1f}", flush=True)
 
 
@@ -147,13 +94,12 @@ def memory(args: argparse.Namespace) -> None:
     large_join = """
         SELECT count(*), max(a.l_comment), min(b.l_comment), sum(a.l_extendedprice - b.l_extendedprice)
         FROM lineitem a JOIN lineitem b ON a.l_orderkey = b.l_orderkey AND a.l_linenumber = b.l_linenumber"""
-    with start(args, ["--memory", "768MiB"]) as server:
+    with cluster(args, "--memory", "768MiB") as (server, executors):
         session = Session(server)
         for name, sql in (queries(args.queries or TPCH, session) | {"large join": large_join}).items():
             seconds = session.seconds(sql)
-            statuses = [Path(f"/proc/{pid}/status").read_text() for pid in server.executors]
-            peak = max(int(kib) for status in statuses for kib in re.findall(r"VmHWM:\s*(\d+)", status)) // 1024
-            print(f"{name:10} {seconds:6.2f} s, peak resident memory so far {peak} MiB", flush=True)
+            peak = max(executor.mebibytes("VmHWM") for executor in executors)
+            print(f"{name:10} {seconds:6.2f} s, peak resident memory so far {peak:.0f} MiB", flush=True)
 
 
 def main() -> None:
