@@ -5,7 +5,9 @@ use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
+use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use collet_storage::Environment;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 /// A distributed SQL engine for Parquet, CSV and JSON files
@@ -35,6 +37,8 @@ pub enum Command {
         worker: Worker,
         #[command(flatten)]
         compute: Compute,
+        #[command(flatten)]
+        identity: Identity,
     },
     /// Run a cluster's shuffle node, which holds data between stages
     Shuffle {
@@ -52,7 +56,7 @@ pub enum Command {
 #[derive(Args)]
 pub struct Sql {
     /// Make a table of each subfolder and file here
-    #[arg(long, env = "COLLET_DATA", value_name = "DIR", conflicts_with = "connect")]
+    #[arg(long, env = "COLLET_DATA", value_name = "DIR|URL", conflicts_with = "connect")]
     pub data: Option<String>,
     /// Send the SQL to the server at grpc://HOST:PORT
     #[arg(long, env = "COLLET_CONNECT", value_name = "URL")]
@@ -75,6 +79,8 @@ pub struct Sql {
     pub format: Format,
     #[command(flatten, next_help_heading = "Without --connect")]
     pub compute: Compute,
+    #[command(flatten)]
+    pub identity: Identity,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -96,11 +102,20 @@ pub struct Server {
     #[arg(long, env = "COLLET_STATE", value_name = "DIR")]
     pub state: Option<PathBuf>,
     /// Make a table of each subfolder and file here
-    #[arg(long, env = "COLLET_DATA", value_name = "DIR")]
+    #[arg(long, env = "COLLET_DATA", value_name = "DIR|URL")]
     pub data: Option<String>,
-    /// Let SQL read below this folder, besides --data. May be repeated, or be a list with commas
-    #[arg(long, env = "COLLET_ALLOW", value_name = "DIR", value_delimiter = ',')]
+    /// Let SQL read below this folder or URL, besides --data. May be repeated, or be a list with commas
+    #[arg(long, env = "COLLET_ALLOW", value_name = "DIR|URL", value_delimiter = ',')]
     pub allow: Vec<String>,
+    #[command(flatten)]
+    pub identity: Identity,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Identity {
+    /// With no other credentials for an object store, ask the cloud's metadata service for the machine's
+    #[arg(long, env = "COLLET_INSTANCE_CREDENTIALS", value_parser = BoolishValueParser::new())]
+    instance_credentials: bool,
 }
 
 #[derive(Args)]
@@ -144,6 +159,12 @@ impl Command {
 impl Sql {
     pub fn is_shell(&self) -> bool {
         self.command.is_none() && self.file.is_none() && io::stdin().is_terminal()
+    }
+}
+
+impl Identity {
+    pub fn environment(self) -> Environment {
+        Environment::of_process(self.instance_credentials)
     }
 }
 

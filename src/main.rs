@@ -82,7 +82,7 @@ async fn dispatch(command: Command, spill: &mut Spill) -> Result<()> {
         Command::Sql(args) => sql::run(args, spill).await,
         Command::Serve { server, compute } => roles::serve(server, compute, spill).await,
         Command::Coordinator(server) => roles::coordinator(server).await,
-        Command::Executor { worker, compute } => roles::executor(worker, compute, spill).await,
+        Command::Executor { worker, compute, identity } => roles::executor(worker, compute, identity, spill).await,
         Command::Shuffle { worker, space } => roles::shuffle(worker, space, spill).await,
     }
 }

@@ -14,14 +14,14 @@ use collet_executor::Executor;
 use collet_proto::link::{self, WorkerLink};
 use collet_proto::wire;
 use collet_shuffle::{Client, Store};
-use collet_storage::{Access, Storage};
+use collet_storage::{Access, Environment, Storage};
 use tempfile::TempDir;
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};
 use tonic::transport::Endpoint;
 
-use crate::args::{Compute, Server, Space, Worker};
+use crate::args::{Compute, Identity, Server, Space, Worker};
 use crate::health;
 
 // Shares of the machine's memory, when there is no --memory. Two executors and a shuffle node fit on one machine.
@@ -62,10 +62,11 @@ pub async fn embed(
     state: Option<&Path>,
     data: Option<&str>,
     access: Access,
+    environment: Environment,
     compute: &Compute,
     spill: &mut Spill,
 ) -> Result<Coordinator> {
-    let storage = open_storage(access)?;
+    let storage = open_storage(access, environment)?;
     let spill_dir = spill.create(&compute.space)?;
     let percent = compute.space.memory_bytes(ALL_ROLES_PERCENT) / 100;
     let store = Store::new(percent * EMBEDDED_SHUFFLE_PERCENT, &spill_dir)?;
@@ -90,18 +91,22 @@ pub async fn embed(
 pub async fn serve_privately(data: &Path, spill: &mut Spill) -> Result<String> {
     let data = data.to_str().with_context(|| format!("{} is not a UTF-8 path", data.display()))?;
     let (listener, address) = bind("127.0.0.1:0").await?;
-    let coordinator = embed(None, Some(data), Access::Below(vec![data.to_owned()]), &Compute::default(), spill).await?;
+    let access = Access::Below(vec![data.to_owned()]);
+    let coordinator =
+        embed(None, Some(data), access, Environment::of_process(false), &Compute::default(), spill).await?;
     tokio::spawn(coordinator.serve(listener, BUILD));
     Ok(format!("grpc://{address}"))
 }
 
 pub async fn serve(args: Server, compute: Compute, spill: &mut Spill) -> Result<()> {
-    answer_clients(&args, embed(args.state.as_deref(), args.data.as_deref(), access(&args), &compute, spill)).await
+    let (state, data) = (args.state.as_deref(), args.data.as_deref());
+    answer_clients(&args, embed(state, data, access(&args), args.identity.environment(), &compute, spill)).await
 }
 
 pub async fn coordinator(args: Server) -> Result<()> {
     let start = async {
-        let (storage, shuffle) = (open_storage(access(&args))?, Client::new(None, Handle::current()));
+        let (storage, shuffle) =
+            (open_storage(access(&args), args.identity.environment())?, Client::new(None, Handle::current()));
         Ok(Coordinator::start(args.state.as_deref(), args.data.as_deref(), storage, shuffle).await?)
     };
     answer_clients(&args, start).await
@@ -128,15 +133,15 @@ async fn answer_clients(args: &Server, start: impl Future<Output = Result<Coordi
     }
 }
 
-pub async fn executor(args: Worker, compute: Compute, spill: &mut Spill) -> Result<()> {
+pub async fn executor(args: Worker, compute: Compute, identity: Identity, spill: &mut Spill) -> Result<()> {
     let coordinator = link::endpoint(&args.coordinator)?;
     let (listener, address) = bind(&args.listen).await?;
     let memory_bytes = compute.space.memory_bytes(EXECUTOR_PERCENT) / 100 * OPERATORS_PERCENT;
     let spill_dir = spill.create(&compute.space)?;
     let config = collet_executor::Config { slots: compute.slots(), memory_bytes, spill_dir };
-    // The coordinator has checked every path in a task.
-    let executor = Executor::new(config, open_storage(Access::Anywhere)?, Client::new(None, Handle::current()))
-        .context("cannot start the executor")?;
+    let storage = open_storage(Access::Delegated, identity.environment())?;
+    let executor =
+        Executor::new(config, storage, Client::new(None, Handle::current())).context("cannot start the executor")?;
     announce("executor", address);
     tokio::select! {
         result = health::serve(listener) => result,
@@ -188,8 +193,8 @@ fn access(args: &Server) -> Access {
     Access::Below(args.data.iter().chain(&args.allow).filter(|root| !root.is_empty()).cloned().collect())
 }
 
-fn open_storage(access: Access) -> Result<Arc<Storage>, collet_coordinator::Error> {
-    Ok(Storage::new(access)?)
+fn open_storage(access: Access, environment: Environment) -> Result<Arc<Storage>, collet_coordinator::Error> {
+    Ok(Storage::with_config(access, collet_storage::Config { environment })?)
 }
 
 async fn bind(address: &str) -> Result<(TcpListener, SocketAddr)> {

@@ -75,7 +75,8 @@ impl Backend {
         Ok(match &args.connect {
             Some(url) => Self::Remote(Box::new(Client::connect(url).await?)),
             None => {
-                let coordinator = roles::embed(None, args.data.as_deref(), Access::Anywhere, &args.compute, spill);
+                let (data, environment) = (args.data.as_deref(), args.identity.environment());
+                let coordinator = roles::embed(None, data, Access::Anywhere, environment, &args.compute, spill);
                 Self::Embedded(coordinator.await?.session())
             }
         })

@@ -1,39 +1,69 @@
-//! Decides which paths a process may read.
+//! Decides which paths and URLs a process may use.
 
 use std::path::{Path, PathBuf};
 
 use datafusion::common::{Result, plan_datafusion_err, plan_err};
 
-use crate::location;
+use crate::location::{self, Remote};
 
 #[derive(Clone, Debug)]
 pub enum Access {
+    /// The SQL comes from the owner of the process.
     Anywhere,
-    /// Only these paths or `file://` URLs, and what lies below them once links are followed.
+    /// Only these paths or URLs, and what lies below them once links are followed.
     Below(Vec<String>),
+    /// Whatever a task names, since its coordinator has checked that.
+    Delegated,
 }
 
 /// An [`Access`] whose roots have had their links followed.
 #[derive(Debug)]
 pub struct Guard {
-    roots: Option<Vec<PathBuf>>,
+    access: Access,
+    folders: Vec<PathBuf>,
+    urls: Vec<String>,
 }
 
 impl Guard {
     pub fn new(access: Access) -> Result<Guard> {
-        let Access::Below(roots) = access else { return Ok(Guard { roots: None }) };
-        let resolve = |root: &String| {
-            let path = location::absolute(root)?;
-            std::fs::canonicalize(&path).map_err(|cause| plan_datafusion_err!("cannot open {path}: {cause}"))
-        };
-        Ok(Guard { roots: Some(roots.iter().map(resolve).collect::<Result<_>>()?) })
+        let (mut folders, mut urls) = (Vec::new(), Vec::new());
+        if let Access::Below(roots) = &access {
+            for root in roots {
+                let path = location::absolute(root)?;
+                if Remote::of(&path).is_some() {
+                    urls.push(path);
+                } else {
+                    let real = std::fs::canonicalize(&path);
+                    folders.push(real.map_err(|cause| plan_datafusion_err!("cannot open {path}: {cause}"))?);
+                }
+            }
+        }
+        Ok(Guard { access, folders, urls })
+    }
+
+    /// Whether paths and options come from clients, who may not use all that the process could.
+    pub fn is_restricted(&self) -> bool {
+        matches!(self.access, Access::Below(_))
+    }
+
+    /// A redirect could lead anywhere.
+    pub fn follows_redirects(&self) -> bool {
+        matches!(self.access, Access::Anywhere)
     }
 
     /// The refusal is the same whether or not `path` exists.
     pub fn check(&self, path: &str) -> Result<()> {
-        let Some(roots) = &self.roots else { return Ok(()) };
-        // `Path::starts_with` compares whole components, so /data does not admit /data2.
-        if real_ancestor(Path::new(path)).is_some_and(|real| roots.iter().any(|root| real.starts_with(root))) {
+        if !self.is_restricted() {
+            return Ok(());
+        }
+        let is_allowed = match Remote::of(path) {
+            Some(remote) => remote.key().is_ok() && self.urls.iter().any(|root| location::is_within(path, root)),
+            // `Path::starts_with` compares whole components, so /data does not admit /data2.
+            None => {
+                real_ancestor(Path::new(path)).is_some_and(|real| self.folders.iter().any(|it| real.starts_with(it)))
+            }
+        };
+        if is_allowed {
             return Ok(());
         }
         plan_err!("{path} is outside the folders that this server may read; start the server with --allow to add one")

@@ -8,6 +8,7 @@ use datafusion::logical_expr::CreateExternalTable;
 use serde::{Deserialize, Serialize};
 
 use crate::formats::{Format, Kind, Options};
+use crate::store::StoreOptions;
 use crate::wire::{self, File};
 use crate::{columns, location, types};
 
@@ -17,6 +18,8 @@ pub struct TableDefinition {
     /// Absent when the names of the files decide.
     kind: Option<Kind>,
     options: Options,
+    #[serde(default, skip_serializing_if = "StoreOptions::is_empty")]
+    pub(crate) store: StoreOptions,
     /// The declared columns, if any, as an Arrow schema.
     columns: Vec<u8>,
     pub(crate) partitioned_by: Vec<String>,
@@ -35,10 +38,13 @@ impl TableDefinition {
         }
         let kind = Kind::from_sql(&statement.file_type)?;
         let nullable = |field: &Arc<Field>| Field::new(field.name(), types::plain(field.data_type()), true);
+        let locations = statement.locations.iter().map(|path| location::absolute(path)).collect::<Result<Vec<_>>>()?;
+        let (store, options) = StoreOptions::split(&statement.options, &locations)?;
         Ok(TableDefinition {
-            locations: statement.locations.iter().map(|path| location::absolute(path)).collect::<Result<_>>()?,
+            locations,
             kind: Some(kind),
-            options: Options::parse(kind, &statement.options)?,
+            options: Options::parse(kind, &options)?,
+            store,
             columns: wire::encode_fields(&statement.schema.fields().iter().map(nullable).collect()),
             partitioned_by: statement.table_partition_cols.clone(),
         })
@@ -50,6 +56,7 @@ impl TableDefinition {
             locations: vec![location::absolute(path)?],
             kind: None,
             options: Options::default(),
+            store: StoreOptions::default(),
             columns: wire::encode_fields(&Fields::empty()),
             partitioned_by: Vec::new(),
         })

@@ -13,12 +13,14 @@
 mod access;
 mod cache;
 mod columns;
+mod cost;
 mod definition;
 mod formats;
 mod listing;
 mod location;
 mod partitions;
 mod read;
+mod secrets;
 mod statistics;
 mod store;
 mod table;
@@ -35,11 +37,18 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 
 pub use crate::access::Access;
 use crate::cache::Summaries;
+pub use crate::cost::{Cost, Meter};
 pub use crate::definition::TableDefinition;
 pub use crate::read::ReadRequest;
 use crate::store::Store;
+pub use crate::store::{Environment, StoreOptions, Unavailable};
 pub use crate::table::Table;
 pub use crate::wire::{Split, encode_splits};
+
+#[derive(Debug, Default)]
+pub struct Config {
+    pub environment: Environment,
+}
 
 /// One process's way to the files, and what it remembers of them.
 #[derive(Debug)]
@@ -49,8 +58,13 @@ pub struct Storage {
 }
 
 impl Storage {
+    /// With no credentials of its own.
     pub fn new(access: Access) -> Result<Arc<Storage>> {
-        Ok(Arc::new(Storage { store: Store::new(access)?, summaries: Summaries::default() }))
+        Self::with_config(access, Config::default())
+    }
+
+    pub fn with_config(access: Access, config: Config) -> Result<Arc<Storage>> {
+        Ok(Arc::new(Storage { store: Store::new(access, config.environment)?, summaries: Summaries::default() }))
     }
 
     /// Names a table for each subfolder and each data file of `data`, in order of name.
@@ -61,10 +75,11 @@ impl Storage {
 
     /// Lists the table's files now, as a snapshot for one query.
     pub async fn open(&self, definition: &TableDefinition) -> Result<Arc<Table>> {
-        let listed = listing::list(&self.store, &definition.locations).await?;
+        let store = self.store.with(&definition.store).snapshot();
+        let listed = listing::list(&store, &definition.locations).await?;
         let (partitions, files) = partitions::extract(listed)?;
         let format = Arc::new(definition.format(&files, &partitions)?);
-        let summaries = self.summaries.get_all(&self.store, &files, &format).await?;
+        let summaries = self.summaries.get_all(&store, &files, &format).await?;
         Ok(Arc::new(Table::new(definition, format, &partitions, files.into_iter().zip(summaries).collect())?))
     }
 

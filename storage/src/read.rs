@@ -39,6 +39,7 @@ pub fn stream(
     batch_rows: usize,
 ) -> Result<SendableRecordBatchStream> {
     let layout = Layout::decode(&request.layout)?;
+    let store = store.with(&layout.store);
     let runs = wire::decode_splits(&request.splits)?;
     let schema = Arc::new(Schema::new(layout.fields.clone()).project(&request.columns)?);
     let output = Arc::clone(&schema);

@@ -84,7 +84,8 @@ impl Table {
             false => declared,
         };
         let partition_keys = columns::match_names(&fields, partitions)?;
-        let layout = Layout { fields, guessed: inferred && format.is_text(), format, partition_keys };
+        let store = definition.store.clone();
+        let layout = Layout { fields, guessed: inferred && format.is_text(), format, partition_keys, store };
         let member = |(file, summary): (Arc<File>, _)| {
             Member::new(&layout, Arc::clone(&file), summary).map_err(|error| blame(&file.pinned.path, error))
         };

@@ -1,5 +1,6 @@
 //! What travels from the coordinator to an executor: a table's layout, and splits.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use arrow::datatypes::{Fields, Schema};
@@ -11,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::formats::Format;
-use crate::store::Pinned;
+use crate::store::{Pinned, StoreOptions};
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct File {
@@ -38,6 +39,13 @@ pub struct Run {
     pub groups: Vec<usize>,
 }
 
+impl Split {
+    /// The same for the same rows of the same version of a file, so that a task can be sent where they are cached.
+    pub fn affinity(&self) -> u64 {
+        BuildHasherDefault::<DefaultHasher>::default().hash_one((&self.file.pinned, self.group))
+    }
+}
+
 pub fn encode_splits(splits: &[Split]) -> Bytes {
     let run = |splits: &[Split]| Run {
         file: Arc::clone(&splits[0].file),
@@ -59,6 +67,7 @@ pub struct Layout {
     pub partition_keys: Vec<Option<usize>>,
     /// The columns come from samples of text, so a later row may not fit them.
     pub guessed: bool,
+    pub store: StoreOptions,
 }
 
 impl Layout {
@@ -86,7 +95,7 @@ pub fn decode_fields(bytes: &[u8]) -> Result<Fields> {
 }
 
 fn to_json(value: &impl Serialize) -> Vec<u8> {
-    serde_json::to_vec(value).expect("these types hold no maps, so JSON can express them")
+    serde_json::to_vec(value).expect("these types hold no maps but by name, so JSON can express them")
 }
 
 fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {

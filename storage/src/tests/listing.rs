@@ -71,7 +71,11 @@ async fn bad_definitions_name_their_fault() {
     f.check("$/missing", expect!["error: $/missing does not exist"]).await;
     f.check("$", expect!["error: $ has no data to take columns from"]).await;
     f.check("(k INT) STORED AS CSV LOCATION '$' WITH ORDER (k)", expect!["k Int32: "]).await;
-    f.check("s3://bucket/t", expect!["error: s3:// is not supported; give a local path or a file:// URL"]).await;
+    f.check(
+        "ftp://host/t",
+        expect!["error: ftp:// is not supported; use a local path, s3://, gs://, az:// or https://"],
+    )
+    .await;
     f.check("STORED AS AVRO LOCATION '$'", expect!["error: STORED AS AVRO is not supported; use PARQUET, CSV or JSON"])
         .await;
     f.check(

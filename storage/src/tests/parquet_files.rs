@@ -168,13 +168,11 @@ async fn a_table_is_a_snapshot_and_the_next_one_sees_changes() {
 async fn a_cached_footer_is_not_read_again() {
     let f = Fixture::new();
     f.parquet("a.parquet", "SELECT 1 k").await;
-    let before = f.dump("$").await.unwrap();
-    // Spoils the footer but keeps the ETag, which is made of the inode, the size and the time.
-    let file = std::fs::File::options().write(true).open(f.path("a.parquet")).unwrap();
-    let metadata = file.metadata().unwrap();
-    std::os::unix::fs::FileExt::write_all_at(&file, b"XXXX", metadata.len() - 4).unwrap();
-    file.set_modified(metadata.modified().unwrap()).unwrap();
-    assert_eq!(f.dump("$").await.unwrap(), before);
-    let cold = Storage::new(Access::Anywhere).unwrap();
-    assert!(cold.open(&TableDefinition::from_path(&f.path("")).unwrap()).await.is_err());
+    let bytes_read = async || {
+        let meter = crate::Meter::default();
+        meter.watch(f.open("$")).await.unwrap();
+        meter.total().bytes
+    };
+    assert!(bytes_read().await > 0);
+    assert_eq!(bytes_read().await, 0);
 }
