@@ -87,13 +87,7 @@ mod tests {
             (serde_json::from_value(pinned).unwrap(), Arc::new(Format::Parquet))
         };
         let memory_bytes = CAPACITY_BYTES / 10;
-        let summary = Summary {
-            fields: Default::default(),
-            group_rows: vec![],
-            footer: None,
-            trailing_delimiter: false,
-            memory_bytes,
-        };
+        let summary = Summary { fields: Default::default(), group_rows: vec![], footer: None, csv: None, memory_bytes };
         let (summary, mut cache) = (Arc::new(summary), Generations::default());
         for size in 0..50 {
             cache.insert(key(size), Arc::clone(&summary));

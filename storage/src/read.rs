@@ -14,7 +14,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::StreamExt;
 
 use crate::cache::Summaries;
-use crate::formats::{FileScan, sample_advice};
+use crate::formats::FileScan;
 use crate::store::{Store, blame};
 use crate::table::{Member, Source};
 use crate::values;
@@ -71,7 +71,6 @@ fn shape(scan: &FileScan, stored: &RecordBatch, schema: &SchemaRef) -> Result<Re
         }
         match stored.column_by_name(scan.stored_name(column)) {
             None => Ok(new_null_array(field.data_type(), rows)),
-            Some(text) if scan.layout.guessed => values::convert_guessed(text, field).map_err(sample_advice),
             Some(array) => values::convert(array, field),
         }
     };

@@ -54,7 +54,9 @@ impl Member {
     }
 
     fn stored_bytes(&self, group: usize, columns: &[usize]) -> u64 {
-        let Some(footer) = &self.summary.footer else { return self.file.pinned.size };
+        let Some(footer) = &self.summary.footer else {
+            return self.file.pinned.size / self.summary.group_rows.len() as u64;
+        };
         let bytes = columns.iter().map(|&column| match self.sources[column] {
             Source::Stored(place) => footer.columns[place].stored_bytes[group],
             Source::Partition(_) | Source::Absent => 0,
@@ -102,7 +104,7 @@ impl Table {
         self.layout.encode()
     }
 
-    /// One split for each row group or text file that statistics cannot rule out, in file order. Does no I/O.
+    /// One split for each row group or part of a text file that statistics cannot rule out, in file order. Does no I/O.
     pub fn splits(&self, columns: &[usize], predicate: Option<&Arc<dyn PhysicalExpr>>) -> Result<Vec<Split>> {
         self.schema.project(columns)?;
         let kept = predicate.and_then(|predicate| statistics::prune(&self.schema, &self.members, predicate));

@@ -20,6 +20,7 @@ const GUESSES: [DataType; 6] = [
 
 /// A double holds every whole number of up to this many digits.
 const DOUBLE_DIGITS: usize = 15;
+const PHONE_DIGITS: usize = 10;
 
 /// Matches struct fields by name. A value that does not fit is an error, never NULL.
 pub fn convert(array: &ArrayRef, field: &Field) -> Result<ArrayRef> {
@@ -50,7 +51,7 @@ pub fn guess(text: &[ArrayRef]) -> DataType {
     GUESSES.into_iter().find(|guess| text.iter().all(|array| fits(array, guess))).unwrap_or(DataType::Utf8View)
 }
 
-pub fn fits(text: &ArrayRef, data_type: &DataType) -> bool {
+fn fits(text: &ArrayRef, data_type: &DataType) -> bool {
     convert_guessed(text, &Field::new("", data_type.clone(), true)).is_ok()
 }
 
@@ -59,12 +60,14 @@ fn is_kept_by(data_type: &DataType, value: &str) -> bool {
     let unsigned = value.trim_start_matches(['-', '+']).as_bytes();
     // As in a postcode, where the zero matters.
     let zero_padded = matches!(unsigned, [b'0', b'0'..=b'9', ..]);
+    // As in a telephone number.
+    let dialled = value.starts_with('+') && unsigned.len() >= PHONE_DIGITS && unsigned.iter().all(u8::is_ascii_digit);
     let dashed_date = matches!(value.as_bytes(), [_, _, _, _, b'-', _, _, b'-', _, _, ..]);
     match data_type {
         DataType::Boolean => value.eq_ignore_ascii_case("true") || value.eq_ignore_ascii_case("false"),
-        DataType::Int64 => !zero_padded,
+        DataType::Int64 => !zero_padded && !dialled,
         DataType::Float64 => {
-            !zero_padded && (unsigned.len() <= DOUBLE_DIGITS || !unsigned.iter().all(u8::is_ascii_digit))
+            !zero_padded && !dialled && (unsigned.len() <= DOUBLE_DIGITS || !unsigned.iter().all(u8::is_ascii_digit))
         }
         DataType::Date32 => dashed_date && value.len() == "2000-01-01".len(),
         DataType::Timestamp(unit, _) => {

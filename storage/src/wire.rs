@@ -21,7 +21,7 @@ pub struct File {
     pub partition: Vec<Option<String>>,
 }
 
-/// A row group of a Parquet file, or a whole text file.
+/// A row group of a Parquet file, or a part of a text file.
 #[derive(Clone, Debug)]
 pub struct Split {
     /// An estimate, for a text file.

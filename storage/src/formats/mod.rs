@@ -2,22 +2,24 @@
 
 mod csv;
 mod json;
+mod json_shape;
 mod options;
 mod parquet_footer;
 mod parquet_read;
 mod text;
+mod text_read;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::Fields;
 use datafusion::common::{Result, plan_err};
 use futures::StreamExt;
-use futures::stream::BoxStream;
+use futures::stream::{self, BoxStream};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 pub use self::options::{Kind, Options};
 pub use self::parquet_footer::{Footer, StoredColumn};
-pub use self::text::{as_text, sample_advice};
+pub use self::text::as_text;
 use crate::columns;
 use crate::location::file_name;
 use crate::store::FileReader;
@@ -35,11 +37,10 @@ pub enum Format {
 #[derive(Debug)]
 pub struct Summary {
     pub fields: Fields,
-    /// The rows of each row group. A text file is one group, of an estimated size.
+    /// The rows of each row group. A text file is cut into equal groups, whose rows are estimates.
     pub group_rows: Vec<u64>,
     pub footer: Option<Footer>,
-    /// Each line of this CSV file ends with a delimiter.
-    pub trailing_delimiter: bool,
+    pub csv: Option<csv::Shape>,
     pub memory_bytes: usize,
 }
 
@@ -145,8 +146,8 @@ impl Format {
     pub async fn summarise(&self, reader: FileReader) -> Result<Summary> {
         let summary = match self {
             Format::Parquet => parquet_footer::summarise(&reader).await?,
-            Format::Csv(dialect) => csv::summarise(dialect, &text::sample(reader, &dialect.options).await?)?,
-            Format::Json(options) => json::summarise(&text::sample(reader, options).await?)?,
+            Format::Csv(dialect) => csv::summarise(dialect, &text::sample(&reader, &dialect.options).await?)?,
+            Format::Json(options) => json::summarise(&text::sample(&reader, options).await?)?,
         };
         columns::check_unique(&summary.fields)?;
         Ok(summary)
@@ -155,8 +156,12 @@ impl Format {
     pub fn read<'a>(&'a self, scan: &'a FileScan) -> BoxStream<'a, Result<RecordBatch>> {
         match self {
             Format::Parquet => parquet_read::read(scan).boxed(),
-            Format::Csv(dialect) => csv::read(dialect, scan).boxed(),
-            Format::Json(options) => json::read(options, scan).boxed(),
+            Format::Csv(dialect) => match &scan.member.summary.csv {
+                Some(shape) => text_read::read(csv::CsvRows { dialect, shape, scan }, &dialect.options, scan).boxed(),
+                // The file has only blank lines.
+                None => stream::empty().boxed(),
+            },
+            Format::Json(options) => text_read::read(json::JsonRows(scan), options, scan).boxed(),
         }
     }
 }

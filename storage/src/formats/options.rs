@@ -31,10 +31,44 @@ impl Kind {
     fn option_names(self) -> &'static [&'static str] {
         match self {
             Kind::Parquet => &[],
-            Kind::Csv => &["has_header", "delimiter", "compression", "sample_bytes"],
-            Kind::Json => &["compression", "sample_bytes"],
+            Kind::Csv => &[
+                "has_header",
+                "delimiter",
+                "quote",
+                "skip_rows",
+                "skip_after_header",
+                "skip_footer",
+                "keep_empty_rows",
+                "decimal_separator",
+                "date_order",
+                "encoding",
+                "compression",
+                "sample_bytes",
+                "split_bytes",
+            ],
+            Kind::Json => &["encoding", "compression", "sample_bytes", "split_bytes"],
         }
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum DecimalSeparator {
+    Point,
+    Comma,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum DateOrder {
+    Dmy,
+    Mdy,
+    Ymd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Quote {
+    Character(u8),
+    /// Quotes are ordinary characters.
+    Never,
 }
 
 /// Only what the user wrote, since a default is checked against the file and a choice is trusted.
@@ -42,8 +76,17 @@ impl Kind {
 pub struct Options {
     pub has_header: Option<bool>,
     pub delimiter: Option<u8>,
+    pub quote: Option<Quote>,
+    pub skip_rows: Option<usize>,
+    pub skip_after_header: Option<usize>,
+    pub skip_footer: Option<usize>,
+    pub keep_empty_rows: Option<bool>,
+    pub decimal_separator: Option<DecimalSeparator>,
+    pub date_order: Option<DateOrder>,
+    pub encoding: Option<String>,
     pub compression: Option<String>,
     pub sample_bytes: Option<usize>,
+    pub split_bytes: Option<u64>,
 }
 
 impl Options {
@@ -52,30 +95,59 @@ impl Options {
         for (key, value) in written.iter().sorted() {
             // DataFusion's parser adds this prefix where the user did not.
             let name = key.strip_prefix("format.").unwrap_or(key);
-            let bad = |expected| plan_datafusion_err!("option {name} must be {expected}, not '{value}'");
-            match kind.option_names().iter().copied().find(|known| *known == name) {
-                Some("has_header") => {
-                    options.has_header = Some(value.to_lowercase().parse().map_err(|_| bad("true or false"))?);
+            match kind.option_names() {
+                [] => return plan_err!("unknown option {name}; Parquet takes none"),
+                names if !names.contains(&name) => {
+                    return plan_err!("unknown option {name}; the options are {}", names.join(", "));
                 }
-                Some("delimiter") => {
-                    options.delimiter = Some(match value.as_bytes() {
-                        b"\\t" => b'\t',
-                        [byte] if !b"\"\r\n".contains(byte) => *byte,
-                        _ => return Err(bad("one ASCII character other than a quote or a line break")),
-                    });
-                }
-                Some("compression") => {
-                    text::compression(value).ok_or_else(|| bad("gzip, bzip2, xz, zstd or uncompressed"))?;
-                    options.compression = Some(value.clone());
-                }
-                Some("sample_bytes") => {
-                    let bytes = value.parse().ok().filter(|bytes| (1..=MAX_SAMPLE_BYTES).contains(bytes));
-                    options.sample_bytes = Some(bytes.ok_or_else(|| bad("a number of bytes, up to 1073741824"))?);
-                }
-                _ if kind == Kind::Parquet => return plan_err!("unknown option {name}; Parquet takes none"),
-                _ => return plan_err!("unknown option {name}; the options are {}", kind.option_names().join(", ")),
+                _ => options
+                    .set(name, value)
+                    .map_err(|expected| plan_datafusion_err!("option {name} must be {expected}, not '{value}'"))?,
             }
         }
+        if options.delimiter.is_some() && options.delimiter.map(Quote::Character) == options.quote {
+            return plan_err!("the options delimiter and quote must differ");
+        }
         Ok(options)
+    }
+
+    /// An error says what the value should have been.
+    fn set(&mut self, name: &str, value: &str) -> Result<(), &'static str> {
+        let lower = value.to_lowercase();
+        let flag = || lower.parse().map(Some).map_err(|_| "true or false");
+        let count = || value.parse().map(Some).map_err(|_| "a whole number");
+        match (name, lower.as_bytes()) {
+            ("has_header", _) => self.has_header = flag()?,
+            ("keep_empty_rows", _) => self.keep_empty_rows = flag()?,
+            ("skip_rows", _) => self.skip_rows = count()?,
+            ("skip_after_header", _) => self.skip_after_header = count()?,
+            ("skip_footer", _) => self.skip_footer = count()?,
+            ("delimiter", b"\\t") => self.delimiter = Some(b'\t'),
+            ("delimiter", [byte]) if !b"\"\r\n".contains(byte) => self.delimiter = value.bytes().next(),
+            ("delimiter", _) => return Err("one ASCII character other than a quote or a line break"),
+            ("quote", b"none") => self.quote = Some(Quote::Never),
+            ("quote", [byte @ (b'"' | b'\'')]) => self.quote = Some(Quote::Character(*byte)),
+            ("quote", _) => return Err("a double quote, a single quote or none"),
+            ("decimal_separator", b".") => self.decimal_separator = Some(DecimalSeparator::Point),
+            ("decimal_separator", b",") => self.decimal_separator = Some(DecimalSeparator::Comma),
+            ("decimal_separator", _) => return Err("'.' or ','"),
+            ("date_order", b"dmy") => self.date_order = Some(DateOrder::Dmy),
+            ("date_order", b"mdy") => self.date_order = Some(DateOrder::Mdy),
+            ("date_order", b"ymd") => self.date_order = Some(DateOrder::Ymd),
+            ("date_order", _) => return Err("DMY, MDY or YMD"),
+            ("encoding", _) if text::encoding(value).is_some() => self.encoding = Some(lower),
+            ("encoding", _) => return Err("the name of an encoding, such as windows-1252, shift_jis or utf-16le"),
+            ("compression", _) if text::compression(value).is_some() => self.compression = Some(value.to_owned()),
+            ("compression", _) => return Err("gzip, bzip2, xz, zstd or uncompressed"),
+            ("sample_bytes", _) => {
+                let bytes = value.parse().ok().filter(|bytes| (1..=MAX_SAMPLE_BYTES).contains(bytes));
+                self.sample_bytes = Some(bytes.ok_or("a number of bytes, up to 1073741824")?);
+            }
+            ("split_bytes", _) => {
+                self.split_bytes = Some(value.parse().ok().filter(|&bytes| bytes > 0).ok_or("a number of bytes")?);
+            }
+            _ => return Err("left out"),
+        }
+        Ok(())
     }
 }

@@ -66,7 +66,7 @@ pub async fn summarise(reader: &FileReader) -> Result<Summary> {
         memory_bytes: metadata.memory_size() + 2 * fields.size() + columns.iter().map(column_bytes).sum::<usize>(),
         fields,
         footer: Some(Footer { arrow, columns }),
-        trailing_delimiter: false,
+        csv: None,
     })
 }
 

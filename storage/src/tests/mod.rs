@@ -4,6 +4,8 @@ mod listing;
 mod parquet_files;
 mod pruning;
 mod text_files;
+mod text_splits;
+mod untidy_csv;
 
 use std::path::PathBuf;
 use std::sync::Arc;

@@ -39,20 +39,16 @@ async fn ordinary_spellings_of_csv_are_read() {
 
 #[tokio::test]
 async fn csv_that_the_defaults_would_misread_is_refused() {
-    check_file("a.csv", "k;x\n1;2,5\n", expect!["error: cannot read $/a.csv: its fields seem to be separated by ';', not ','; say which with CREATE EXTERNAL TABLE ... OPTIONS ('delimiter' ';')"]).await;
-    check_file("a.csv", "Report\nk\tx\n1\t2\n", expect![[r#"error: cannot read $/a.csv: its fields seem to be separated by '\t', not ','; say which with CREATE EXTERNAL TABLE ... OPTIONS ('delimiter' '\t')"#]]).await;
-    check_file("a.csv", "1,a\n2,b\n", expect!["error: cannot read $/a.csv: its first line looks like data, not a header; use CREATE EXTERNAL TABLE with the option has_header to say whether it is a header"]).await;
-    check_file("a.csv", "Report,,\nk,x,y\n1,2,3\n", expect!["error: cannot read $/a.csv: its first line looks like a title above the header, which must be removed; use CREATE EXTERNAL TABLE with the option has_header to say whether it is a header"]).await;
-    check_file("a.csv", "k,s\n1,a\n2\n", expect!["error: cannot read $/a.csv: Csv error: incorrect number of fields for line 3, expected 2 got 1; the file must be UTF-8 with as many fields in each line as in the first, so check the option delimiter, and remove any title or footer lines"]).await;
-    check_file("a.csv", "k,s\n1,\"a\n2,b\n", expect!["error: cannot read $/a.csv: a quote is opened and never closed"])
+    check_file("a.csv", "1,a\n2,b\n", expect!["error: cannot read $/a.csv: line 1: it looks like data, not a header; set the option has_header to say which"]).await;
+    check_file("a.csv", "k,s\n1,a\n2\n", expect!["error: cannot read $/a.csv: line 3: it has 1 fields where the first row has 2; check the option delimiter, or set skip_rows for a title or skip_footer for closing lines"]).await;
+    check_file("a.csv", "k,s\n1,\"a\n2,b\n", expect!["error: cannot read $/a.csv: line 2: a quote is opened and never closed; if quotes are ordinary characters in this file, set OPTIONS ('quote' 'none')"])
         .await;
-    check_file("a.csv", "k,\"s\n1,a\n", expect!["error: cannot read $/a.csv: a quote is opened and never closed"])
+    check_file("a.csv", "k,\"s\n1,a\n", expect!["error: cannot read $/a.csv: line 1: a quote is opened and never closed; if quotes are ordinary characters in this file, set OPTIONS ('quote' 'none')"])
         .await;
-    check_file("a.csv", "1,a\n", expect!["error: cannot read $/a.csv: its first line looks like data, not a header; use CREATE EXTERNAL TABLE with the option has_header to say whether it is a header"]).await;
-    check_file("a.csv", "Who,,What\nk,s,x\n1,a,3\n", expect!["error: cannot read $/a.csv: its first line looks like a title above the header, which must be removed; use CREATE EXTERNAL TABLE with the option has_header to say whether it is a header"]).await;
+    check_file("a.csv", "1,a\n", expect!["error: cannot read $/a.csv: line 1: it looks like data, not a header; set the option has_header to say which"]).await;
     check_file("a.csv", "k,k\n1,2\n", expect!["error: cannot read $/a.csv: more than one column is named k"]).await;
-    check_file("a.csv", b"k\n\xe9\n", expect!["error: cannot read $/a.csv: it is not UTF-8 text; convert it to UTF-8 or, if it is compressed, set the option compression"]).await;
-    check_file("a.csv", b"k\0\n\x001\0", expect!["error: cannot read $/a.csv: it is not UTF-8 text; convert it to UTF-8 or, if it is compressed, set the option compression"]).await;
+    check_file("a.csv", b"k\n\xe9\n", expect!["error: cannot read $/a.csv: line 2: it is not UTF-8 text; set the option encoding, as in OPTIONS ('encoding' 'windows-1252'), or the option compression"]).await;
+    check_file("a.csv", b"k\0\n\x001\0", expect!["error: cannot read $/a.csv: line 1: it is not UTF-8 text; set the option encoding, as in OPTIONS ('encoding' 'windows-1252'), or the option compression"]).await;
 }
 
 #[tokio::test]
@@ -69,7 +65,7 @@ async fn options_and_declarations_override_the_defaults() {
     .await;
     f.check(
         &format!("(k INT) {options}"),
-        expect!["error: cannot read $/a: it has 2 fields in a row, but the table declares 1"],
+        expect!["error: cannot read $/a: line 1: it has 2 fields, but the table declares 1"],
     )
     .await;
 }
@@ -113,11 +109,11 @@ async fn json_lines_are_read_or_refused() {
     check_file("a.json", "\u{feff}{\"k\":1,\"o\":{\"l\":[true]}}\r\n\n{\"k\":2.5,\"s\":\"x\",\"z\":null}", expect![[r#"k Float64, o Struct("l": List(Boolean)), s Utf8View, z Utf8View: 1.0, {l: [true]}, NULL, NULL | 2.5, NULL, x, NULL"#]])
         .await;
     check_file("a.json", "{\"k\":1}\n{\"k\":\"one\"}\n", expect!["k Utf8View: 1 | one"]).await;
-    check_file("a.json", "[{\"k\":1}]", expect!["error: cannot read $/a.json: expected JSON Lines, with one object on each line; `jq -c '.[]'` converts an array"]).await;
+    check_file("a.json", "[{\"k\":1}]", expect!["error: cannot read $/a.json: line 1: expected JSON Lines, with one object on each line; `jq -c '.[]'` converts an array"]).await;
     check_file(
         "a.json",
         "{\"k\":1}\n{\"k\":",
-        expect!["error: cannot read $/a.json: Json error: EOF while parsing a value at line 2 column 5"],
+        expect!["error: cannot read $/a.json: line 2: the file ends in the middle of an object"],
     )
     .await;
     let f = Fixture::new();

@@ -1,0 +1,87 @@
+//! A text file gives the same rows, or the same error, however it is split.
+
+use super::*;
+
+/// The rows of each split read by itself, and how many splits there were.
+async fn split_up(f: &Fixture, format: &str, options: &str) -> (String, usize) {
+    let table = f.open(&format!("STORED AS {format} LOCATION '$' OPTIONS ({options})")).await.unwrap();
+    let splits = table.splits(&[0, 1], None).unwrap();
+    let mut batches = Vec::new();
+    for split in splits.chunks(1) {
+        match f.read(&table, split, &[0, 1]).await {
+            Ok(read) => batches.extend(read),
+            Err(error) => return (f.show(Err(error)), splits.len()),
+        }
+    }
+    (rows(&batches), splits.len())
+}
+
+#[tokio::test]
+async fn quoted_line_breaks_may_fall_anywhere() {
+    const PIECES: [&str; 8] = ["\n", "\r\n", "\"", ",", "é", "7,x\n", "\n8,\"y\"\n", "word"];
+    for seed in 0..60 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (quoted_share, end) = (random.f32(), if random.bool() { "\n" } else { "\r\n" });
+        let (mut text, mut expected) = (format!("k,s{end}"), Vec::new());
+        for k in 0..40 {
+            let value = (0..random.usize(1..5)).map(|_| PIECES[random.usize(..PIECES.len())]).join("");
+            let (value, written) = match (random.f32() < quoted_share, random.bool()) {
+                (true, _) => (value.as_str(), format!("\"{}\"", value.replace('"', "\"\""))),
+                (false, true) => ("5\" pipe", "5\" pipe".to_owned()),
+                (false, false) => ("NULL", "\"\"".to_owned()),
+            };
+            text += &format!("{k},{written}{}", end.repeat(random.usize(1..3)));
+            expected.push(format!("{k}, {value}"));
+        }
+        let f = Fixture::new();
+        f.write("a", &text);
+        let (found, splits) = split_up(&f, "CSV", &format!("'split_bytes' '{}'", random.usize(1..150))).await;
+        assert!(splits > 1);
+        assert_eq!(found, expected.join(" | "), "seed {seed}: {text:?}");
+    }
+}
+
+#[tokio::test]
+async fn an_object_may_span_lines_and_splits() {
+    let f = Fixture::new();
+    f.write("a", (0..30).map(|k| format!("{{\"k\": {k}, \"l\": [\n{{\"a\": 1}},\n{{\"a\": 2}}\n]}}\r\n")).join(""));
+    let expected = (0..30).map(|k| format!("{k}, [{{a: 1}}, {{a: 2}}]")).join(" | ");
+    for bytes in [7, 50, 333] {
+        let (found, splits) = split_up(&f, "JSON", &format!("'split_bytes' '{bytes}'")).await;
+        assert!(splits > 1 && found == expected, "{splits}: {found}");
+    }
+}
+
+#[tokio::test]
+async fn long_stretches_without_a_quote_are_split_or_refused() {
+    let f = Fixture::new();
+    let plain = (0..9000).map(|k| format!("{k},{}\n", "x".repeat(100))).join("");
+    let prose = "a line with no comma\n".repeat(40_000);
+    for text in [format!("k,s\n{plain}"), format!("k,s\n0,x\n1,\"{prose}\"\n2,y\n")] {
+        f.write("a", text);
+        let (found, splits) = split_up(&f, "CSV", "'split_bytes' '250000'").await;
+        assert!(splits > 2 && found == split_up(&f, "CSV", "'split_bytes' '9000000'").await.0, "{found:.200}");
+    }
+    f.write("a", format!("k,s\n0,x\n1,\"{plain}\"\n"));
+    let (refusal, _) = split_up(&f, "CSV", "'split_bytes' '250000'").await;
+    assert!(refusal.contains("set the option split_bytes"), "{refusal:.200}");
+}
+
+#[tokio::test]
+async fn a_fault_in_any_split_has_its_line_in_the_file() {
+    let cases = [
+        ("CSV", "k,s\n", "1,\"a\nb\"\n", "1,2,3\n", 202),
+        ("CSV", "k,s\n", "1,a\n", "x,a\n", 102),
+        ("CSV", "k,s\n", "1,a\n", "1,\"a\n", 102),
+        ("JSON", "", "{\"k\":1,\"s\":2}\n", "{\"k\":1.5}\n", 101),
+        ("JSON", "", "{\"k\":1,\"s\":2}\n", "{\"k\":}\n", 101),
+    ];
+    for (format, header, good, bad, line) in cases {
+        let f = Fixture::new();
+        f.write("a", [header, &good.repeat(100), bad, &good.repeat(50)].concat());
+        for bytes in [60, 1 << 20] {
+            let (found, _) = split_up(&f, format, &format!("'sample_bytes' '40', 'split_bytes' '{bytes}'")).await;
+            assert!(found.starts_with(&format!("error: cannot read $/a: line {line}: ")), "{found}");
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! CSV as people and spreadsheets save it reads like the clean file, or is refused with the line and an option.
+
+use super::*;
+
+const CLEAN: &str = "name,day,amount\nZoë,2024-01-31,1234.5\n\"Li, W\",2024-02-01,-7\nBo,2024-02-02,\n";
+
+async fn outcome(bytes: &[u8], options: &str) -> String {
+    let f = Fixture::new();
+    f.write("a.csv", bytes);
+    let clause = if options.is_empty() { String::new() } else { format!("OPTIONS ({options})") };
+    f.show(f.dump(&format!("STORED AS CSV LOCATION '$' {clause}")).await)
+}
+
+fn with_days(first: &str, second: &str, third: &str) -> String {
+    CLEAN.replace("2024-01-31", first).replace("2024-02-01", second).replace("2024-02-02", third)
+}
+
+fn semicolons(amount: &str) -> String {
+    format!("name;day;amount\nZoë;2024-01-31;{amount}\nLi, W;2024-02-01;-7\nBo;2024-02-02;\n")
+}
+
+#[tokio::test]
+async fn what_the_file_proves_needs_no_option() {
+    let clean = outcome(CLEAN.as_bytes(), "").await;
+    let rows = "Zoë, 2024-01-31, 1234.5 | Li, W, 2024-02-01, -7.0 | Bo, 2024-02-02, NULL";
+    assert_eq!(clean, format!("name Utf8View, day Date32, amount Float64: {rows}"));
+    let texts = [
+        format!("\u{feff}{CLEAN}"),
+        CLEAN.replace('\n', "\r\n"),
+        CLEAN.replace('\n', "\r"),
+        CLEAN.replace('\n', "\n\n \t\n"),
+        CLEAN.replace('\n', ",,\n"),
+        CLEAN.replace('\n', ",\n").replacen(",\n", "\n", 1),
+        CLEAN.trim_end().to_owned(),
+        format!("\n{CLEAN},,\n,,\n"),
+        format!("Sales report\n\n{CLEAN}"),
+        format!("Sales, by day\n{CLEAN}"),
+        format!("Sales report,,\n,,\n{CLEAN}"),
+        format!("Who,,\n{CLEAN}"),
+        format!("# Exported: today\n# Source: here\n{CLEAN}"),
+        format!("sep=,\n{CLEAN}"),
+        format!("sep=~\r\n{}", semicolons("1234.5").replace(';', "~")),
+        format!("Bericht\n\n{}", semicolons("1234,5")),
+        semicolons("1234.5").replace(';', "\t"),
+        semicolons("1234.5").replace(';', "|"),
+        semicolons("1.234,5"),
+        semicolons("1\u{a0}234,50"),
+        semicolons("1'234.5"),
+        "name, day, amount\nZoë, 2024-01-31, 1234.5\n\"Li, W\", \"2024-02-01\", -7\nBo, 2024-02-02, \n".to_owned(),
+        CLEAN.replace("1234.5", "\"1,234.50\"").replace("-7", "\u{2212}7"),
+        CLEAN.replace("02,\n", "02,n/a\n"),
+        with_days("31/01/2024", "01/02/2024", "02/02/2024"),
+        with_days("1/31/2024", "2/1/2024", "2/2/2024"),
+        with_days("31.01.2024", "1.2.2024", "02.02.2024"),
+        with_days("2024/01/31", "2024/2/1", "2024-2-2"),
+        with_days("31 Jan 2024", "\"February 1, 2024\"", "02-FEB-2024"),
+    ];
+    for text in texts {
+        assert_eq!(outcome(text.as_bytes(), "").await, clean, "{text:?}");
+    }
+    let utf16 = format!("\u{feff}{CLEAN}");
+    for order in [u16::to_le_bytes, u16::to_be_bytes] {
+        assert_eq!(outcome(&utf16.encode_utf16().flat_map(order).collect_vec(), "").await, clean);
+    }
+}
+
+#[tokio::test]
+async fn a_doubt_names_its_line_and_the_option_that_settles_it() {
+    let cases: [(Vec<u8>, usize, &str, &str); 12] = [
+        (format!("{CLEAN}Total,,1227.5\n").into(), 5, "skip_footer", "1"),
+        (format!("{CLEAN}\n3 rows\n").replace('\n', "\r").into(), 6, "skip_footer", "1"),
+        (CLEAN.replacen('\n', "\r\n,,EUR\r\n", 1).into(), 2, "skip_after_header", "1"),
+        (format!("Who,,What\n{CLEAN}").into(), 1, "skip_rows", "1"),
+        (format!("\"Q1\" report\n{CLEAN}").into(), 1, "quote", ""),
+        (CLEAN.replace("1234.5", "\"1234,5\"").into(), 2, "decimal_separator", ","),
+        (with_days("31/01/24", "01/02/24", "02/02/24").into(), 2, "date_order", "DMY"),
+        (with_days("31-Jan-24", "1-Feb-24", "2-Feb-24").into(), 2, "date_order", "DMY"),
+        (with_days("2024-01-31", "02/01/2024", "02/02/2024").into(), 3, "date_order", "MDY"),
+        (encoding_rs::WINDOWS_1252.encode(CLEAN).0.into(), 2, "encoding", "latin1"),
+        (CLEAN.encode_utf16().flat_map(u16::to_le_bytes).collect(), 2, "encoding", "utf-16le"),
+        (format!("{CLEAN}{CLEAN}").into(), 5, "has_header", ""),
+    ];
+    let clean = outcome(CLEAN.as_bytes(), "").await;
+    for (bytes, line, option, value) in cases {
+        let (text, refusal) = (String::from_utf8_lossy(&bytes), outcome(&bytes, "").await);
+        let start = format!("error: cannot read $/a.csv: line {line}: ");
+        assert!(refusal.starts_with(&start) && refusal.contains(option), "{text:?}: {refusal}");
+        if !value.is_empty() {
+            assert_eq!(outcome(&bytes, &format!("'{option}' '{value}'")).await, clean, "{text:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn no_guess_changes_a_value() {
+    let cases = [
+        ("k,v\na,\"1,234\"\n", "", "line 2: column v: '1,234' can be read in two ways"),
+        ("k,v\na,\"1,234\"\n", "'decimal_separator' '.'", "v Int64: a, 1234"),
+        ("k,v\na,\"1,234\"\n", "'decimal_separator' ','", "v Float64: a, 1.234"),
+        ("k,v\n0.5,\"1,234\"\n", "", "v Int64: 0.5, 1234"),
+        ("k,v\na,1.234\n", "", "v Float64: a, 1.234"),
+        ("k;v\na;1.234\n", "", "line 2: column v: '1.234' can be read in two ways"),
+        ("k;v\n0,5;1.234\n", "", "v Int64: 0.5, 1234"),
+        ("k;v\n1.2;1,234\n", "", "line 2: column v: '1,234' can be read in two ways"),
+        ("k,v\n13/01/2024,01/02/2024\n", "", "v Date32: 2024-01-13, 2024-02-01"),
+        ("k,v\na,1/31/2024 1:05 PM\nb,2/1/2024 12:00:01 am\n", "", "2024-01-31T13:05:00 | b, 2024-02-01T00:00:01"),
+        ("k,v\na,(5)\n", "", "line 2: column v: '(5)' may be a negative number"),
+        ("k,v,w,x\n007,10.100.200,1.2.10,+4930123456\n", "", "x Utf8View: 007, 10.100.200, 1.2.10, +4930123456"),
+        ("k,v\nNA,\"1,2,3\"\nDE,\"1,2\"\n", "", "v Utf8View: NA, 1,2,3 | DE, 1,2"),
+        ("k,v\na,1\nTotal,1\n", "'skip_footer' '0'", "a, 1 | Total, 1"),
+        ("k,v\n,\n\"\",\n", "", "v Utf8View: NULL, NULL"),
+        ("k,v\n,\n\n", "'keep_empty_rows' 'true'", "v Utf8View: NULL, NULL"),
+        ("#id,name\nann,x\nbo,y\n", "", "#id Utf8View, name Utf8View: ann, x | bo, y"),
+        ("k,v\n1,\"Big\" Joe\n", "", "line 2: a quoted value goes on after its closing quote"),
+        ("k,v\n1,\"Big\" Joe\n", "'quote' 'none'", "1, \"Big\" Joe"),
+        ("k,v;w\n1,2;3\n", "", "line 1: its fields may be separated by ';' or ','"),
+    ];
+    for (text, options, expected) in cases {
+        let found = outcome(text.as_bytes(), options).await;
+        assert!(
+            if expected.starts_with("line") { found.contains(expected) } else { found.ends_with(expected) },
+            "{found}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn declared_columns_take_any_spelling_and_each_file_has_its_own() {
+    let f = Fixture::new();
+    f.write("a.csv", "d;x;t\n31.01.2024;1.234,56;1,5\n");
+    f.write("b.csv", "T,X,D\n01/02/2024,(7.50),1/31/2024\n");
+    let found = f.show(f.dump("(d DATE, x DECIMAL(9,2), t TEXT) STORED AS CSV LOCATION '$'").await);
+    assert!(found.ends_with(": 2024-01-31, 1234.56, 1,5 | 2024-01-31, -7.50, 01/02/2024"), "{found}");
+}
