@@ -13,7 +13,7 @@ use futures::future::{self, FutureExt};
 use futures::stream::{self, BoxStream, StreamExt};
 
 use crate::disk::{Segment, read_extent};
-use crate::index::{Block, Position, Stored};
+use crate::index::{Block, Position, Spilled, Stored};
 use crate::piece::{self, CHUNK_BYTES};
 use crate::{Fault, Store};
 
@@ -44,7 +44,7 @@ pub(crate) fn read(
         next: Position::start_of(buckets.start),
         buckets,
         stripe,
-        blocks_passed: 0,
+        block_number: None,
     };
     // Each step starts at once, since one that waited to be polled would keep its segments from being deleted.
     let steps = stream::iter(cursor).map(move |runs| match runs {
@@ -61,7 +61,8 @@ struct Cursor {
     producer: u32,
     next: Position,
     stripe: Option<Stripe>,
-    blocks_passed: u64,
+    /// The next block's number for the stripe, once its producer has been started.
+    block_number: Option<u64>,
 }
 
 impl Iterator for Cursor {
@@ -80,26 +81,35 @@ impl Cursor {
             let index = self.store.index.lock();
             let output = index.finished(attempt)?;
             let mut run = Run { producer: self.producer, attempt, segment: output.segment.clone(), blocks: Vec::new() };
-            for (&position, stored) in output.blocks.range(self.next..Position::start_of(self.buckets.end)) {
+            let blocks = output.between(self.next, self.buckets.end);
+            let block_number = self.block_number.get_or_insert_with(|| first_block_number(attempt, blocks));
+            for &(position, ref stored) in blocks {
                 if bytes >= CHUNK_BYTES as u64 {
                     self.next = position;
                     runs.push(run);
                     return Ok(runs);
                 }
-                if self.stripe.is_none_or(|stripe| stripe.holds(self.blocks_passed)) {
+                if self.stripe.is_none_or(|stripe| stripe.holds(*block_number)) {
                     bytes += stored.loaded_bytes();
-                    run.blocks.push(stored.clone());
+                    run.blocks.push((position.bucket, stored.clone()));
                 } else if let Some(rows) = stored.ends_block() {
-                    run.blocks.push(Stored::memory(Block::Piece(piece::stand_in(rows))));
+                    run.blocks.push((position.bucket, Stored::memory(Block::Piece(piece::stand_in(rows)))));
                 }
-                self.blocks_passed += u64::from(stored.ends_block().is_some());
+                *block_number += u64::from(stored.ends_block().is_some());
             }
             runs.push(run);
             self.producer += 1;
+            self.block_number = None;
             self.next = Position::start_of(self.buckets.start);
         }
         Ok(runs)
     }
+}
+
+/// Depends only on the task and its blocks, so a replica or an equal repeat gives each stripe the same blocks.
+/// Tasks with as many blocks as each other get consecutive numbers, which spreads them evenly.
+fn first_block_number(attempt: AttemptId, blocks: &[(Position, Stored)]) -> u64 {
+    u64::from(attempt.task.index) * blocks.iter().filter_map(|(_, stored)| stored.ends_block()).count() as u64
 }
 
 /// Consecutive blocks of one producer.
@@ -107,16 +117,17 @@ struct Run {
     producer: u32,
     attempt: AttemptId,
     segment: Arc<Segment>,
-    blocks: Vec<Stored>,
+    /// Each with its bucket.
+    blocks: Vec<(u32, Stored)>,
 }
 
 fn load(runs: Vec<Run>) -> Result<Step, Fault> {
     let mut step = Vec::new();
     for run in runs {
         let mut spilled = run.read_spilled().map_err(|error| run.fault(&error))?.into_iter();
-        let blocks = run.blocks.into_iter().filter_map(|stored| match stored {
-            Stored::Memory { block, .. } => Some(block),
-            Stored::Spilled { .. } => spilled.next().map(Block::Piece),
+        let blocks = run.blocks.into_iter().filter_map(|(_, stored)| match stored {
+            Stored::Memory { block, .. } => Some(*block),
+            Stored::Spilled(_) => spilled.next().map(Block::Piece),
         });
         step.extend(blocks.map(|block| (run.producer, block)));
     }
@@ -124,10 +135,10 @@ fn load(runs: Vec<Run>) -> Result<Step, Fault> {
 }
 
 impl Run {
-    fn spilled(&self) -> impl Iterator<Item = (&Piece, &Range<u64>)> {
-        self.blocks.iter().filter_map(|stored| match stored {
+    fn spilled(&self) -> impl Iterator<Item = (u32, &Spilled)> {
+        self.blocks.iter().filter_map(|(bucket, stored)| match stored {
             Stored::Memory { .. } => None,
-            Stored::Spilled { header, extent } => Some((header, extent)),
+            Stored::Spilled(piece) => Some((*bucket, piece)),
         })
     }
 
@@ -143,11 +154,10 @@ impl Run {
         }
         let file = self.segment.open()?;
         let mut pieces = Vec::with_capacity(spilled.len());
-        for adjacent in spilled.chunk_by(|(_, before), (_, after)| before.end == after.start) {
-            let mut data = read_extent(&file, adjacent[0].1.start..adjacent[adjacent.len() - 1].1.end)?;
-            for &(header, extent) in adjacent {
-                pieces.push(Piece { data: data.split_to((extent.end - extent.start) as usize), ..header.clone() });
-            }
+        for adjacent in spilled.chunk_by(|(_, before), (_, after)| before.extent().end == after.extent().start) {
+            let extent = adjacent[0].1.extent().start..adjacent[adjacent.len() - 1].1.extent().end;
+            let mut data = read_extent(&file, extent)?;
+            pieces.extend(adjacent.iter().map(|(bucket, piece)| piece.restore(*bucket, &mut data)));
         }
         Ok(pieces)
     }
@@ -156,7 +166,7 @@ impl Run {
         match error.kind() {
             io::ErrorKind::NotFound => Fault::Missing(self.attempt),
             io::ErrorKind::UnexpectedEof => Fault::Corrupt(self.attempt),
-            _ => Fault::Disk(format!("cannot read the spilled output of {}: {error}", self.attempt)),
+            _ => Fault::Unreadable(format!("cannot read the spilled output of {}: {error}", self.attempt)),
         }
     }
 }

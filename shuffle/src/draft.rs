@@ -1,15 +1,14 @@
-//! A node's side of one write: puts each block in memory if it fits, and on disk if not.
+//! A node's side of one write: puts each block in memory if its query's share allows, and on disk if not.
 //!
 //! Nothing is evicted, so no writer ever waits for another to free memory. Back-pressure is the wait for the disk.
 
-use std::mem;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use collet_proto::AttemptId;
 use collet_proto::wire::Piece;
 
-use crate::index::{Block, Position, Stored, Ticket};
+use crate::index::{Block, Position, Spilled, Stored, Ticket};
 use crate::piece::{self, CHUNK_BYTES};
 use crate::{Fault, Store};
 
@@ -33,17 +32,14 @@ impl Draft {
     /// Keeps a batch by reference, and says whether there was room for it.
     pub(crate) fn keep_batch(&mut self, bucket: u32, batch: RecordBatch) -> Result<bool, Fault> {
         let block = (self.next_position(bucket), Stored::memory(Block::Batch(batch)));
-        self.keep(vec![block])
+        self.store.index.lock().keep(self.ticket, vec![block])
     }
 
-    /// Keeps all of a message's pieces or none, because they share one allocation.
-    pub(crate) fn keep_pieces(&mut self, pieces: &[Piece]) -> Result<bool, Fault> {
-        let place = |piece: &Piece| (self.next_position(piece.bucket), Stored::memory(Block::Piece(piece.clone())));
-        let blocks = pieces.iter().map(place).collect();
-        self.keep(blocks)
-    }
-
-    pub(crate) async fn spill(&mut self, pieces: Vec<Piece>) -> Result<(), Fault> {
+    /// Keeps all of the pieces in memory, or spills them all.
+    pub(crate) async fn put(&mut self, pieces: Vec<Piece>) -> Result<(), Fault> {
+        if self.keep_pieces(&pieces)? {
+            return Ok(());
+        }
         for piece in pieces {
             let position = self.next_position(piece.bucket);
             self.pending_bytes += piece::weight(&piece);
@@ -69,14 +65,15 @@ impl Draft {
         Position { bucket, sequence: self.sequence }
     }
 
-    fn keep(&self, blocks: Vec<(Position, Stored)>) -> Result<bool, Fault> {
-        let bytes: u64 = blocks.iter().map(|(_, stored)| stored.memory_bytes()).sum();
-        let mut index = self.store.index.lock();
-        let fits = index.memory_bytes() + bytes <= self.store.memory_limit;
-        if fits {
-            index.insert(self.ticket, blocks)?;
+    fn keep_pieces(&mut self, pieces: &[Piece]) -> Result<bool, Fault> {
+        // Asking first saves the copy when there is no room, and keeps it outside the lock when there is.
+        let bytes = pieces.iter().map(piece::weight).sum::<usize>() as u64;
+        if !self.store.index.lock().budget.admits(self.ticket.attempt.task.query, bytes) {
+            return Ok(false);
         }
-        Ok(fits)
+        let place = |piece: Piece| (self.next_position(piece.bucket), Stored::memory(Block::Piece(piece)));
+        let blocks = piece::detach(pieces).into_iter().map(place).collect();
+        self.store.index.lock().keep(self.ticket, blocks)
     }
 
     async fn flush(&mut self) -> Result<(), Fault> {
@@ -84,16 +81,14 @@ impl Draft {
         self.pending.sort_unstable_by_key(|(position, _)| *position);
         self.pending_bytes = 0;
         let (mut chunks, mut blocks) = (Vec::new(), Vec::new());
-        for (position, mut header) in self.pending.drain(..) {
-            let data = mem::take(&mut header.data);
-            let extent = self.spill_bytes..self.spill_bytes + data.len() as u64;
-            self.spill_bytes = extent.end;
-            chunks.push(data);
-            blocks.push((position, Stored::Spilled { header, extent }));
+        for (position, piece) in self.pending.drain(..) {
+            blocks.push((position, Spilled::new(&piece, self.spill_bytes)));
+            self.spill_bytes += piece.data.len() as u64;
+            chunks.push(piece.data);
         }
         let segment = self.store.index.lock().unfinished(self.ticket)?.segment.clone();
         self.store.disk.run(move || segment.append(&chunks)).await?;
-        self.store.index.lock().insert(self.ticket, blocks)
+        self.store.index.lock().note_spilled(self.ticket, blocks)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::error::Error;
 
 use arrow::error::ArrowError;
-use collet_proto::{AttemptId, TaskError, link, wire};
+use collet_proto::{AttemptId, NodeFault, TaskError, link, wire};
 use prost::Message;
 use tonic::{Code, Status};
 
@@ -16,6 +16,9 @@ pub enum ShuffleError {
     /// The batches themselves are at fault, so another node would do no better.
     #[error("cannot shuffle a batch: {0}")]
     Batch(String),
+    /// The task itself is malformed.
+    #[error("{0}")]
+    Request(String),
     #[error("cannot run a shuffle node: {0}")]
     Start(String),
 }
@@ -29,8 +32,11 @@ pub enum Fault {
     Corrupt(AttemptId),
     #[error("the output of {0} was released before it was finished")]
     Released(AttemptId),
+    /// The spill disk is full, or cannot be written for another reason.
     #[error("{0}")]
-    Disk(String),
+    DiskFull(String),
+    #[error("{0}")]
+    Unreadable(String),
     /// The request itself is wrong.
     #[error("{0}")]
     Invalid(String),
@@ -54,10 +60,20 @@ impl From<ShuffleError> for TaskError {
     fn from(error: ShuffleError) -> Self {
         let message = error.to_string();
         match error {
-            ShuffleError::Node { .. } | ShuffleError::RowCount { .. } | ShuffleError::Start(_) => {
-                Self::Shuffle(message)
+            ShuffleError::Node { node, fault } => {
+                let fault = match fault {
+                    Fault::Missing(attempt) => NodeFault::Missing(attempt.task.stage),
+                    Fault::Corrupt(_) | Fault::Unreadable(_) => NodeFault::Corrupt,
+                    Fault::Unreachable(_) => NodeFault::Unreachable,
+                    Fault::DiskFull(_) => return Self::Query(message),
+                    Fault::Released(_) => return Self::Passing(message),
+                    Fault::Invalid(_) => return Self::Bug(message),
+                };
+                Self::Shuffle { node, fault, message }
             }
+            ShuffleError::RowCount { .. } => Self::Passing(message),
             ShuffleError::Batch(_) => Self::Query(message),
+            ShuffleError::Request(_) | ShuffleError::Start(_) => Self::Bug(message),
         }
     }
 }
@@ -71,7 +87,8 @@ impl From<Fault> for Status {
             Fault::Missing(attempt) => about(Code::NotFound, *attempt),
             Fault::Corrupt(attempt) => about(Code::DataLoss, *attempt),
             Fault::Released(attempt) => about(Code::Aborted, *attempt),
-            Fault::Disk(message) => Status::failed_precondition(message),
+            Fault::Unreadable(message) => Status::data_loss(message),
+            Fault::DiskFull(message) => Status::failed_precondition(message),
             Fault::Invalid(message) => Status::invalid_argument(message),
             Fault::Unreachable(message) => Status::unavailable(message),
         }
@@ -80,12 +97,13 @@ impl From<Fault> for Status {
 
 impl From<Status> for Fault {
     fn from(status: Status) -> Self {
-        // gRPC itself never produces the first five codes, so they can only be a node's own.
+        // gRPC itself never produces the codes named here, so they can only be a node's own.
         match (status.code(), wire::Attempt::decode(status.details())) {
             (Code::NotFound, Ok(attempt)) => Self::Missing(attempt.into()),
+            (Code::DataLoss, _) if status.details().is_empty() => Self::Unreadable(status.message().to_owned()),
             (Code::DataLoss, Ok(attempt)) => Self::Corrupt(attempt.into()),
             (Code::Aborted, Ok(attempt)) => Self::Released(attempt.into()),
-            (Code::FailedPrecondition, _) => Self::Disk(status.message().to_owned()),
+            (Code::FailedPrecondition, _) => Self::DiskFull(status.message().to_owned()),
             (Code::InvalidArgument, _) => Self::Invalid(status.message().to_owned()),
             _ => Self::Unreachable(status.source().map_or_else(|| status.message().to_owned(), link::root_cause)),
         }

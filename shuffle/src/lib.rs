@@ -9,8 +9,10 @@
 //! - An attempt's output is invisible until its writer finishes, and immutable afterwards.
 //! - Missing data is an error, never an empty input.
 //! - Encoded bytes carry their writer's checksum, which the reader verifies before it decodes them.
+//! - Replicas hold the same blocks, and every node gives a stripe the same ones, so a reader can change nodes.
 //! - Only the store owns stored data, so a release frees it however slow its writers and readers are.
 
+mod budget;
 mod client;
 mod codec;
 mod compact;
@@ -19,8 +21,11 @@ mod disk;
 mod draft;
 mod error;
 mod index;
+mod lease;
+mod peers;
 mod piece;
 mod reader;
+mod replicas;
 mod server;
 mod store;
 #[cfg(test)]

@@ -5,17 +5,17 @@
 use std::mem;
 
 use arrow::buffer::{Buffer, MutableBuffer};
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use collet_proto::wire::Piece;
 
 use crate::codec::ALIGNMENT;
 
 /// The largest piece, and the size at which a message or a disk write is full.
-/// A message is therefore under twice this, and well under gRPC's limit of 4 MiB.
-pub(crate) const CHUNK_BYTES: usize = 1 << 20;
+/// A message is therefore under twice this. Outside its budget, a node holds a few messages for each open call.
+pub(crate) const CHUNK_BYTES: usize = 256 << 10;
 
 /// What a piece costs besides its data, in a message or in a node's index.
-const OVERHEAD_BYTES: usize = 128;
+pub(crate) const OVERHEAD_BYTES: usize = 128;
 
 pub(crate) fn split(bucket: u32, types: u32, rows: u64, mut block: Bytes) -> Vec<Piece> {
     let mut pieces = Vec::new();
@@ -49,6 +49,16 @@ fn checksum(piece: &Piece) -> u32 {
 
 pub(crate) fn weight(piece: &Piece) -> usize {
     piece.data.len() + OVERHEAD_BYTES
+}
+
+/// Copies pieces into one allocation of just their size. The buffer that they arrived in may be twice as large.
+pub(crate) fn detach(pieces: &[Piece]) -> Vec<Piece> {
+    let mut room = BytesMut::with_capacity(pieces.iter().map(|piece| piece.data.len()).sum());
+    let copy = |piece: &Piece| {
+        room.extend_from_slice(&piece.data);
+        Piece { data: room.split().freeze(), ..*piece }
+    };
+    pieces.iter().map(copy).collect()
 }
 
 /// Gathers small pieces, so that they share a message.

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use async_stream::try_stream;
-use bytes::Bytes;
 use collet_proto::wire::shuffle_server::{Shuffle, ShuffleServer};
 use collet_proto::wire::{Piece, ReadRequest, ReadResponse, WriteRequest, WriteResponse};
 use collet_proto::{AttemptId, link};
@@ -16,7 +15,7 @@ use crate::codec::BlockEncoder;
 use crate::cursor::{self, Step};
 use crate::draft::Draft;
 use crate::index::Block;
-use crate::piece::{self, CHUNK_BYTES, Packer};
+use crate::piece::{self, Packer};
 use crate::{Fault, ShuffleError, Store, batch_bytes, transport};
 
 pub(crate) async fn serve(store: Arc<Store>, listener: TcpListener) -> Result<(), ShuffleError> {
@@ -41,10 +40,7 @@ impl Shuffle for Service {
         let mut draft = Draft::begin(self.0.clone(), attempt, buckets)?;
         loop {
             check(&message.pieces, attempt, buckets)?;
-            let pieces = detach(message.pieces);
-            if !draft.keep_pieces(&pieces)? {
-                draft.spill(pieces).await?;
-            }
+            draft.put(message.pieces).await?;
             match (message.finish, messages.message().await?) {
                 (false, Some(next)) => message = next,
                 (false, None) => return Err(unfinished()),
@@ -73,16 +69,6 @@ fn check(pieces: &[Piece], attempt: AttemptId, buckets: u32) -> Result<(), Fault
         }
     }
     Ok(())
-}
-
-/// Copies a small message out of its receive buffer, whose spare room would otherwise escape the budget.
-fn detach(mut pieces: Vec<Piece>) -> Vec<Piece> {
-    if pieces.iter().map(piece::weight).sum::<usize>() < CHUNK_BYTES {
-        for piece in &mut pieces {
-            piece.data = Bytes::copy_from_slice(&piece.data);
-        }
-    }
-    pieces
 }
 
 fn respond(mut steps: BoxStream<'static, Result<Step, Fault>>) -> impl Stream<Item = Result<ReadResponse, Status>> {

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use collet_proto::link::{HEARTBEAT, WorkerLink};
 use collet_proto::wire::{from_worker, to_worker};
@@ -13,30 +14,40 @@ use tokio::time::MissedTickBehavior;
 
 use crate::disk::Disk;
 use crate::index::{Index, Output};
+use crate::lease::{Lease, Tenancy};
 use crate::{ShuffleError, server};
 
 /// One node's blocks: in memory up to the budget, then in segment files.
 pub struct Store {
-    pub(crate) memory_limit: u64,
     pub(crate) index: Mutex<Index>,
     pub(crate) disk: Arc<Disk>,
+    pub(crate) lease: Lease,
 }
 
 impl Store {
     /// Spills to a fresh subfolder of `spill_dir`, which goes when the store does.
-    pub fn new(memory_bytes: u64, spill_dir: &Path) -> Result<Arc<Self>, ShuffleError> {
+    ///
+    /// Everything is freed once the store has been without a coordinator for `lease`.
+    pub fn new(memory_bytes: u64, spill_dir: &Path, lease: Duration) -> Result<Arc<Self>, ShuffleError> {
         let disk = Disk::new(spill_dir).map_err(|error| {
             ShuffleError::Start(format!("cannot write to {}: {error}. Use another --spill-dir", spill_dir.display()))
         })?;
-        Ok(Arc::new(Self { memory_limit: memory_bytes, index: Mutex::default(), disk }))
+        Ok(Arc::new(Self { index: Mutex::new(Index::new(memory_bytes)), disk, lease: Lease::new(lease) }))
     }
 
     pub fn usage(&self) -> wire::Usage {
-        let memory_bytes = self.index.lock().memory_bytes();
-        wire::Usage { memory_bytes, spill_bytes: self.disk.bytes(), spill_files: self.disk.files() }
+        let index = self.index.lock();
+        wire::Usage {
+            memory_bytes: index.budget.used(),
+            spill_bytes: self.disk.bytes(),
+            spill_files: self.disk.files(),
+            queries: index.queries().map(|query| query.0).collect(),
+        }
     }
 
-    /// Frees the outputs in `scope`, finished or not, and refuses later writes to it.
+    /// Frees the outputs in `scope`, finished or not. Their files are deleted in the background.
+    ///
+    /// Later writes to a released query or attempt are refused. A released stage may be written again.
     pub fn release(&self, scope: Scope) {
         let released = self.index.lock().release(scope);
         drop(released);
@@ -47,11 +58,12 @@ impl Store {
         server::serve(self, listener).await
     }
 
-    /// Reports to a coordinator and obeys its releases. When the link ends, frees everything and returns.
-    pub async fn work(&self, mut link: WorkerLink, address: String) {
+    /// Reports to a coordinator and obeys its releases. When the link ends, starts the lease and returns.
+    pub async fn work(self: &Arc<Self>, mut link: WorkerLink, address: String) {
+        let _tenancy = Tenancy::begin(self);
         let coordinator = link.sender();
-        let role = wire::Role::Shuffle.into();
-        let hello = wire::Hello { role, address, memory_bytes: self.memory_limit, ..wire::Hello::default() };
+        let (role, memory_bytes) = (wire::Role::Shuffle.into(), self.index.lock().budget.limit());
+        let hello = wire::Hello { role, address, memory_bytes, ..wire::Hello::default() };
         coordinator.send(from_worker::Message::Hello(hello));
 
         let mut heartbeat = tokio::time::interval(HEARTBEAT);
@@ -59,25 +71,22 @@ impl Store {
         loop {
             tokio::select! {
                 _ = heartbeat.tick() => {}
+                () = self.disk.swept() => {}
                 order = link.incoming.next() => {
                     let Some(order) = order else { break };
                     if let Some(to_worker::Message::Release(wire::Release { scope: Some(scope) })) = order.message {
-                        let released = self.index.lock().release(scope.into());
-                        free(released).await;
+                        free(self.index.lock().release(scope.into()));
                     }
                 }
             }
             coordinator.send(from_worker::Message::Heartbeat(self.usage()));
         }
-        let everything = self.index.lock().clear();
-        free(everything).await;
     }
 }
 
-/// Deleting large files takes long enough to hold up an async thread.
-async fn free(outputs: Vec<Output>) {
+/// Freeing gigabytes takes long enough to hold up a heartbeat.
+pub(crate) fn free(outputs: Vec<Output>) {
     if !outputs.is_empty() {
-        // This fails only when the runtime is shutting down, which drops the outputs too.
-        let _ = tokio::task::spawn_blocking(|| drop(outputs)).await;
+        tokio::task::spawn_blocking(|| drop(outputs));
     }
 }

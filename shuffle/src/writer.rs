@@ -1,14 +1,18 @@
-//! A task's side of one write: compacts and counts its batches, and hands them to a node.
+//! A task's side of one write: compacts and counts its batches, and hands the same blocks to each of its nodes.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use arrow::array::RecordBatch;
 use collet_proto::AttemptId;
 use collet_proto::wire::{Piece, WriteRequest, WriteResponse};
+use futures::future::join_all;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
-use crate::client::{Call, Node, Remote};
+use crate::client::{Client, Node};
 use crate::codec::BlockEncoder;
 use crate::draft::Draft;
+use crate::peers::{Call, Remote};
 use crate::piece::Packer;
 use crate::{Fault, ShuffleError, batch_bytes, compact};
 
@@ -19,16 +23,112 @@ pub struct Written {
     pub rows: Vec<u64>,
     /// One entry for each bucket: the compacted size, which does not depend on where the node is.
     pub bytes: Vec<u64>,
+    /// Summed over `nodes`.
     pub spill_bytes: u64,
+    /// The nodes that took all of it, in the order given.
+    pub nodes: Vec<String>,
+    /// Equal for outputs that were encoded to the same pieces in the same order, by any process of one build.
+    /// `None` if a block passed by reference.
+    pub digest: Option<u64>,
 }
 
 /// Writes the output of one attempt. Dropped without [`Writer::finish`], it leaves nothing behind.
+///
+/// A node that fails is left out. The write fails when no node is left, or when the disk of any is full.
 pub struct Writer {
-    node: String,
     /// An error from the first write that failed or was cancelled, so that an output with a gap cannot finish.
-    sink: Result<Sink, ShuffleError>,
+    sinks: Result<ByNode<Sink>, ShuffleError>,
     encoder: BlockEncoder,
+    /// Its keys are fixed, unlike those of a hash map's.
+    digest: Option<DefaultHasher>,
     written: Written,
+}
+
+type ByNode<T> = Vec<(String, T)>;
+
+impl Writer {
+    pub(crate) fn new(client: &Client, nodes: &[String], attempt: AttemptId, buckets: u32) -> Self {
+        let open = |address: &String| (address.clone(), Sink::open(client, address, attempt, buckets));
+        let mut digest = DefaultHasher::new();
+        buckets.hash(&mut digest);
+        let zeros = vec![0; buckets as usize];
+        Self {
+            sinks: survivors(nodes.iter().map(open)),
+            encoder: BlockEncoder::default(),
+            digest: Some(digest),
+            written: Written { rows: zeros.clone(), bytes: zeros, ..Written::default() },
+        }
+    }
+
+    /// Adds a block to `bucket`, waiting if a node cannot keep up.
+    ///
+    /// Buckets may come in any order, repeat, and differ in schema.
+    pub async fn write(&mut self, bucket: u32, batch: RecordBatch) -> Result<(), ShuffleError> {
+        let cancelled = ShuffleError::Batch("an earlier write was cancelled".to_owned());
+        self.sinks = match std::mem::replace(&mut self.sinks, Err(cancelled)) {
+            Ok(sinks) => self.write_to(sinks, bucket, batch).await,
+            Err(error) => Err(error),
+        };
+        self.sinks.as_ref().map(|_| ()).map_err(Clone::clone)
+    }
+
+    /// Makes the output visible to readers.
+    pub async fn finish(self) -> Result<Written, ShuffleError> {
+        let finishes = self.sinks?.into_iter().map(|(node, sink)| async { (node, sink.finish().await) });
+        let (nodes, spilled): (_, Vec<u64>) = survivors(join_all(finishes).await)?.into_iter().unzip();
+        let digest = self.digest.map(|digest| digest.finish());
+        Ok(Written { spill_bytes: spilled.iter().sum(), nodes, digest, ..self.written })
+    }
+
+    /// Returns the sinks that took the block.
+    async fn write_to(
+        &mut self,
+        mut sinks: ByNode<Sink>,
+        bucket: u32,
+        batch: RecordBatch,
+    ) -> Result<ByNode<Sink>, ShuffleError> {
+        let buckets = self.written.rows.len();
+        if bucket as usize >= buckets {
+            return Err(ShuffleError::Batch(format!("there is no bucket {bucket} among {buckets}")));
+        }
+        if batch.num_rows() == 0 {
+            return Ok(sinks);
+        }
+        let batch = compact::prune(&batch)?;
+        let bytes = batch_bytes(&batch);
+        self.written.rows[bucket as usize] += batch.num_rows() as u64;
+        self.written.bytes[bucket as usize] += bytes;
+        if let [(node, Sink::Local(draft))] = &mut sinks[..]
+            && draft.keep_batch(bucket, compact::trim(&batch)?).map_err(|fault| fault.at(node))?
+        {
+            self.digest = None;
+            return Ok(sinks);
+        }
+        let pieces = &self.encoder.encode(bucket, &batch, bytes)?;
+        if let Some(digest) = &mut self.digest {
+            pieces.iter().for_each(|piece| (piece.checksum, piece.bucket, piece.rows, piece.data.len()).hash(digest));
+        }
+        let sends = sinks.into_iter().map(|(node, sink)| async { (node, sink.push(pieces.clone()).await) });
+        survivors(join_all(sends).await)
+    }
+}
+
+/// Leaves out the nodes that failed, unless that is all of them or one has a full disk, which someone must see to.
+fn survivors<T>(results: impl IntoIterator<Item = (String, Result<T, Fault>)>) -> Result<ByNode<T>, ShuffleError> {
+    let (mut alive, mut failures) = (Vec::new(), Vec::new());
+    for (node, result) in results {
+        match result {
+            Ok(value) => alive.push((node, value)),
+            Err(fault @ Fault::DiskFull(_)) => return Err(fault.at(&node)),
+            Err(fault) => failures.push(fault.at(&node)),
+        }
+    }
+    if alive.is_empty() {
+        let nowhere = || ShuffleError::Request("a write must name a shuffle node".to_owned());
+        return Err(failures.into_iter().next().unwrap_or_else(nowhere));
+    }
+    failures.iter().for_each(|failure| tracing::debug!("a write goes on without {failure}"));
+    Ok(alive)
 }
 
 enum Sink {
@@ -36,65 +136,30 @@ enum Sink {
     Remote(Upload),
 }
 
-impl Writer {
-    pub(crate) fn new(address: &str, node: Result<Node, Fault>, attempt: AttemptId, buckets: u32) -> Self {
-        let sink = node.and_then(|node| match node {
-            Node::Local(store) => Draft::begin(store, attempt, buckets).map(Sink::Local),
+impl Sink {
+    fn open(client: &Client, address: &str, attempt: AttemptId, buckets: u32) -> Result<Self, Fault> {
+        Ok(match client.node(address)? {
+            Node::Local(store) => Self::Local(Draft::begin(store, attempt, buckets)?),
             Node::Remote(remote) => {
-                Ok(Sink::Remote(Upload { remote, attempt, buckets, packer: Packer::default(), stream: None }))
+                Self::Remote(Upload { remote, attempt, buckets, packer: Packer::default(), stream: None })
             }
-        });
-        let zeros = vec![0; buckets as usize];
-        Self {
-            node: address.to_owned(),
-            sink: sink.map_err(|fault| fault.at(address)),
-            encoder: BlockEncoder::default(),
-            written: Written { rows: zeros.clone(), bytes: zeros, spill_bytes: 0 },
-        }
+        })
     }
 
-    /// Adds a block to `bucket`, waiting if the node cannot keep up.
-    ///
-    /// Buckets may come in any order, repeat, and differ in schema.
-    pub async fn write(&mut self, bucket: u32, batch: RecordBatch) -> Result<(), ShuffleError> {
-        let cancelled = ShuffleError::Batch("an earlier write was cancelled".to_owned());
-        let result = match std::mem::replace(&mut self.sink, Err(cancelled)) {
-            Ok(mut sink) => self.write_to(&mut sink, bucket, batch).await.map(|()| sink),
-            Err(error) => Err(error),
-        };
-        self.sink = result;
-        self.sink.as_ref().map(|_| ()).map_err(Clone::clone)
+    async fn push(mut self, pieces: Vec<Piece>) -> Result<Self, Fault> {
+        match &mut self {
+            Self::Local(draft) => draft.put(pieces).await?,
+            Self::Remote(upload) => upload.push(pieces).await?,
+        }
+        Ok(self)
     }
 
-    /// Makes the output visible to readers.
-    pub async fn finish(self) -> Result<Written, ShuffleError> {
-        let spill_bytes = match self.sink? {
-            Sink::Local(draft) => draft.finish().await,
-            Sink::Remote(upload) => upload.finish().await,
-        };
-        Ok(Written { spill_bytes: spill_bytes.map_err(|fault| fault.at(&self.node))?, ..self.written })
-    }
-
-    async fn write_to(&mut self, sink: &mut Sink, bucket: u32, batch: RecordBatch) -> Result<(), ShuffleError> {
-        let buckets = self.written.rows.len();
-        if bucket as usize >= buckets {
-            return Err(ShuffleError::Batch(format!("there is no bucket {bucket} among {buckets}")));
+    /// Returns how many bytes went to disk.
+    async fn finish(self) -> Result<u64, Fault> {
+        match self {
+            Self::Local(draft) => draft.finish().await,
+            Self::Remote(upload) => upload.finish().await,
         }
-        if batch.num_rows() == 0 {
-            return Ok(());
-        }
-        let batch = compact::prune(&batch)?;
-        let bytes = batch_bytes(&batch);
-        self.written.rows[bucket as usize] += batch.num_rows() as u64;
-        self.written.bytes[bucket as usize] += bytes;
-        let stored = match sink {
-            Sink::Local(draft) => match draft.keep_batch(bucket, compact::trim(&batch)?) {
-                Ok(false) => draft.spill(self.encoder.encode(bucket, &batch, bytes)?).await,
-                kept => kept.map(drop),
-            },
-            Sink::Remote(upload) => upload.push(self.encoder.encode(bucket, &batch, bytes)?).await,
-        };
-        stored.map_err(|fault| fault.at(&self.node))
     }
 }
 

@@ -3,14 +3,13 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use collet_proto::link::{self, LOCAL};
-use collet_proto::wire::{Hello, Role, Usage, from_worker, to_worker};
+use collet_proto::link::LOCAL;
 use collet_proto::{QueryId, Scope, StageId};
-use futures::{StreamExt, TryStreamExt};
+use futures::TryStreamExt;
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 
-use super::{MANY, Node, UNLIMITED, attempt, eventually, input, listen, numbers};
+use super::{LEASE, MANY, Node, UNLIMITED, attempt, eventually, input, listen, numbers};
 use crate::index::TOMBSTONES;
 use crate::{Client, Fault, Store};
 
@@ -33,20 +32,20 @@ async fn a_release_frees_its_scope_and_no_more() {
             for (index, id) in ids.into_iter().enumerate() {
                 assert_eq!(node.read(LOCAL, id, 10).await.is_ok(), index > last_released, "{id} after {scope:?}");
             }
-            assert_eq!(node.files().len(), if budget == 0 { 3 - last_released } else { 0 });
+            eventually(|| node.files().len() == if budget == 0 { 3 - last_released } else { 0 }).await;
         }
-        assert!(node.is_empty());
+        eventually(|| node.is_empty()).await;
     }
 }
 
 #[tokio::test]
-async fn a_write_that_overlaps_or_follows_a_release_leaves_nothing() {
+async fn a_release_stops_a_write_and_only_a_stage_may_be_written_again() {
     let id = attempt(1, 0, 0);
     for scope in [Scope::Query(QueryId(1)), Scope::Stage(QueryId(1), StageId(0)), Scope::Attempt(id)] {
         for (budget, address) in [(UNLIMITED, 0), (UNLIMITED, 1), (0, 0), (0, 1)] {
             let node = Node::start(budget).await;
             let address = node.addresses()[address];
-            let mut writer = node.client.writer(address, id, 1);
+            let mut writer = node.writer(address, id, 1);
             writer.write(0, numbers(MANY)).await.unwrap();
             eventually(|| node.holds_data()).await;
             node.store.release(scope);
@@ -54,8 +53,13 @@ async fn a_write_that_overlaps_or_follows_a_release_leaves_nothing() {
 
             let released = Err(Fault::Released(id).at(address));
             assert_eq!(writer.finish().await, released);
-            assert_eq!(node.write(address, id, numbers(10)).await, released);
-            assert!(node.is_empty());
+            let again = node.write(address, id, numbers(10)).await;
+            if matches!(scope, Scope::Stage(..)) {
+                assert_eq!(node.read(address, id, 10).await.unwrap(), [numbers(10)]);
+            } else {
+                assert_eq!(again, released);
+                assert!(node.is_empty());
+            }
         }
     }
 }
@@ -77,7 +81,7 @@ async fn a_dropped_writer_leaves_nothing() {
     for budget in [UNLIMITED, 0] {
         let node = Node::start(budget).await;
         for (task, address) in (0..).zip(node.addresses()) {
-            let mut writer = node.client.writer(address, attempt(1, 0, task), 1);
+            let mut writer = node.writer(address, attempt(1, 0, task), 1);
             writer.write(0, numbers(MANY)).await.unwrap();
             eventually(|| node.holds_data()).await;
             drop(writer);
@@ -95,7 +99,7 @@ async fn a_connection_that_breaks_in_mid_write_leaves_nothing() {
         let (mut downstream, _) = listener.accept().await?;
         tokio::io::copy_bidirectional(&mut downstream, &mut upstream).await
     });
-    let mut writer = node.client.writer(&relay_address, attempt(1, 0, 0), 1);
+    let mut writer = node.writer(&relay_address, attempt(1, 0, 0), 1);
     writer.write(0, numbers(MANY)).await.unwrap();
     eventually(|| node.store.usage().memory_bytes > 0 && node.store.usage().spill_bytes > 0).await;
 
@@ -109,7 +113,7 @@ async fn a_connection_that_breaks_in_mid_write_leaves_nothing() {
 async fn cancelling_many_reads_leaves_the_connection_usable() {
     let node = Node::start(UNLIMITED).await;
     node.write(&node.remote, attempt(1, 0, 0), numbers(10)).await.unwrap();
-    let mut writer = node.client.writer(&node.remote, attempt(1, 0, 1), 1);
+    let mut writer = node.writer(&node.remote, attempt(1, 0, 1), 1);
     writer.write(0, numbers(MANY)).await.unwrap();
     for _ in 0..10 {
         let read = || node.client.read(input(&[(&node.remote, attempt(1, 0, 0))], 0..1, 10), numbers(0).schema());
@@ -122,8 +126,8 @@ async fn cancelling_many_reads_leaves_the_connection_usable() {
 #[tokio::test]
 async fn the_spill_folder_is_private_and_goes_with_the_store() {
     let parent = tempfile::tempdir().unwrap();
-    let client = Client::new(Some(Store::new(0, parent.path()).unwrap()), Handle::current());
-    let mut writer = client.writer(LOCAL, attempt(1, 0, 0), 1);
+    let client = Client::new(Some(Store::new(0, parent.path(), LEASE).unwrap()), Handle::current());
+    let mut writer = client.writer(&[LOCAL.to_owned()], attempt(1, 0, 0), 1);
     writer.write(0, numbers(10)).await.unwrap();
     writer.finish().await.unwrap();
 
@@ -134,33 +138,4 @@ async fn the_spill_folder_is_private_and_goes_with_the_store() {
     }
     drop(client);
     assert_eq!(parent.path().read_dir().unwrap().count(), 0);
-}
-
-#[tokio::test]
-async fn a_worker_obeys_releases_and_frees_everything_when_its_link_ends() {
-    let node = Node::start(1_000_000).await;
-    node.write(LOCAL, attempt(1, 0, 0), numbers(MANY)).await.unwrap();
-    node.write(LOCAL, attempt(2, 0, 0), numbers(10)).await.unwrap();
-    let before = node.store.usage();
-    assert!(before.memory_bytes > 0 && before.spill_files == 1);
-
-    let (worker, mut link) = link::local();
-    let coordinator = async move {
-        let sender = link.sender();
-        let mut next = async || link.incoming.next().await.unwrap().message.unwrap();
-        let hello = Hello { role: Role::Shuffle.into(), address: LOCAL.into(), slots: 0, memory_bytes: 1_000_000 };
-        assert_eq!(next().await, from_worker::Message::Hello(hello));
-        assert_eq!(next().await, from_worker::Message::Heartbeat(before));
-        sender.send(to_worker::Message::Release(Scope::Query(QueryId(1)).into()));
-        let mut heartbeat = next().await;
-        if heartbeat == from_worker::Message::Heartbeat(before) {
-            // A periodic heartbeat overtook the release.
-            heartbeat = next().await;
-        }
-        let after = Usage { memory_bytes: before.memory_bytes, ..Usage::default() };
-        assert_eq!(heartbeat, from_worker::Message::Heartbeat(after));
-        drop(link);
-    };
-    tokio::join!(node.store.work(worker, LOCAL.into()), coordinator);
-    assert!(node.is_empty());
 }

@@ -4,6 +4,10 @@ mod batches;
 mod cleanup;
 mod compaction;
 mod faults;
+mod membership;
+mod pressure;
+mod relay;
+mod replicas;
 mod round_trip;
 
 use std::ops::Range;
@@ -13,15 +17,16 @@ use std::time::Duration;
 
 use arrow::array::{ArrayRef, Int64Array, RecordBatch};
 use collet_proto::link::LOCAL;
-use collet_proto::wire::{ShuffleInput, Usage, shuffle_input::Producer};
+use collet_proto::wire::{Manifest, ShuffleInput, Usage, manifest::Producer};
 use collet_proto::{AttemptId, QueryId, StageId, TaskId};
 use futures::TryStreamExt;
+use prost::Message;
 use tempfile::TempDir;
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Client, ShuffleError, Store, Written};
+use crate::{Client, ShuffleError, Store, Writer, Written};
 
 const UNLIMITED: u64 = u64::MAX;
 
@@ -30,6 +35,8 @@ const MANY: i64 = 400_000;
 
 /// Only a test that would otherwise hang waits this long.
 const DEADLINE: Duration = Duration::from_secs(60);
+
+const LEASE: Duration = Duration::from_secs(1);
 
 /// A store, served on loopback, with a client that reaches it both ways.
 struct Node {
@@ -43,7 +50,7 @@ struct Node {
 impl Node {
     async fn start(memory_bytes: u64) -> Self {
         let spill_dir = tempfile::tempdir().unwrap();
-        let store = Store::new(memory_bytes, spill_dir.path()).unwrap();
+        let store = Store::new(memory_bytes, spill_dir.path(), LEASE).unwrap();
         let (listener, remote) = listen().await;
         let server = AbortOnDropHandle::new(tokio::spawn(store.clone().serve(listener)));
         Self { client: Client::new(Some(store.clone()), Handle::current()), store, remote, server, spill_dir }
@@ -53,9 +60,13 @@ impl Node {
         [LOCAL, &self.remote]
     }
 
+    fn writer(&self, address: &str, attempt: AttemptId, buckets: u32) -> Writer {
+        self.client.writer(&[address.to_owned()], attempt, buckets)
+    }
+
     /// Writes `batch` as the only bucket of `attempt`.
     async fn write(&self, address: &str, attempt: AttemptId, batch: RecordBatch) -> Result<Written, ShuffleError> {
-        let mut writer = self.client.writer(address, attempt, 1);
+        let mut writer = self.writer(address, attempt, 1);
         writer.write(0, batch).await?;
         writer.finish().await
     }
@@ -94,9 +105,20 @@ fn attempt(query: u64, stage: u32, index: u32) -> AttemptId {
 }
 
 fn input(producers: &[(&str, AttemptId)], buckets: Range<u32>, rows: u64) -> ShuffleInput {
-    let producer = |&(node, attempt): &(&str, AttemptId)| Producer { node: node.into(), attempt: Some(attempt.into()) };
-    let producers = producers.iter().map(producer).collect();
-    ShuffleInput { stage: 0, producers, first_bucket: buckets.start, end_bucket: buckets.end, rows, blocks: None }
+    replicated_input(producers.iter().map(|&(node, attempt)| (vec![node], attempt)), buckets, rows)
+}
+
+fn replicated_input<'a>(
+    producers: impl Iterator<Item = (Vec<&'a str>, AttemptId)>,
+    buckets: Range<u32>,
+    rows: u64,
+) -> ShuffleInput {
+    let producers = producers.map(|(nodes, attempt)| Producer {
+        nodes: nodes.into_iter().map(Into::into).collect(),
+        attempt: Some(attempt.into()),
+    });
+    let manifest = Manifest { producers: producers.collect() }.encode_to_vec().into();
+    ShuffleInput { manifest, first_bucket: buckets.start, end_bucket: buckets.end, rows, ..ShuffleInput::default() }
 }
 
 fn numbers(rows: i64) -> RecordBatch {

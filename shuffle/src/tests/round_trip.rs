@@ -41,7 +41,7 @@ async fn run(case: &Case, source: &RecordBatch, node: &Node, address: &str) -> V
     let slice = |rows: &Range<usize>| source.slice(rows.start, rows.len());
     let mut reports = Vec::new();
     for (task, writes) in (0..).zip(&case.producers) {
-        let mut writer = node.client.writer(address, attempt(1, 0, task), BUCKETS);
+        let mut writer = node.writer(address, attempt(1, 0, task), BUCKETS);
         for (bucket, rows) in writes {
             writer.write(*bucket, slice(rows)).await.unwrap();
         }
@@ -80,12 +80,13 @@ async fn run_everywhere(case: &Case, source: &RecordBatch) -> usize {
             let usage = node.store.usage();
             needed = needed.max(usage.memory_bytes);
             assert!(usage.memory_bytes <= budget);
-            assert_eq!(usage.spill_bytes > 0, needed > budget);
+            // Between the two, blocks that do not fit as they are may fit once encoded.
+            assert!(mode == 1 || (usage.spill_bytes > 0) == (needed > budget));
             assert_eq!(usage.spill_bytes, reports.iter().map(|report| report.spill_bytes).sum::<u64>());
             mixed += usize::from(usage.memory_bytes > 0 && usage.spill_bytes > 0);
             sizes.push(reports.into_iter().map(|report| (report.rows, report.bytes)).collect::<Vec<_>>());
             node.store.release(Scope::Query(QueryId(1)));
-            assert!(node.is_empty());
+            super::eventually(|| node.is_empty()).await;
         }
     }
     assert!(sizes.iter().all(|size| *size == sizes[0]), "{sizes:?}");
@@ -113,7 +114,7 @@ async fn a_block_may_exceed_a_message_and_the_whole_budget() {
     for budget in [UNLIMITED, 2_500_000, 0] {
         let node = Node::start(budget).await;
         for (task, address) in (0..).zip(node.addresses()) {
-            let mut writer = node.client.writer(address, attempt(1, 0, task), 1);
+            let mut writer = node.writer(address, attempt(1, 0, task), 1);
             let batches = [numbers(3), large.clone(), numbers(5)];
             for batch in &batches {
                 writer.write(0, batch.clone()).await.unwrap();
@@ -132,7 +133,7 @@ async fn buckets_may_differ_in_schema() {
     let node = Node::start(0).await;
     let batches = [numbers(10), every_layout(10), numbers(10).project(&[]).unwrap()];
     for (task, address) in (0..).zip(node.addresses()) {
-        let mut writer = node.client.writer(address, attempt(1, 0, task), 3);
+        let mut writer = node.writer(address, attempt(1, 0, task), 3);
         for bucket in [2, 0, 1, 1, 0, 2] {
             writer.write(bucket, batches[bucket as usize].clone()).await.unwrap();
         }
@@ -157,7 +158,7 @@ async fn inside_one_process_a_batch_passes_by_reference() {
 #[tokio::test]
 async fn stalled_readers_hold_up_no_other_and_pin_nothing() {
     let node = Node::start(0).await;
-    let mut writer = node.client.writer(&node.remote, attempt(1, 0, 0), 1);
+    let mut writer = node.writer(&node.remote, attempt(1, 0, 0), 1);
     let block = numbers(MANY / 4);
     for _ in 0..32 {
         writer.write(0, block.clone()).await.unwrap();
@@ -187,7 +188,7 @@ async fn stripes_share_out_the_blocks_and_each_checks_the_whole_count() {
     for memory_bytes in [0, UNLIMITED] {
         let node = Node::start(memory_bytes).await;
         for (task, address) in (0..).zip(node.addresses()) {
-            let mut writer = node.client.writer(address, attempt(1, 0, task), 1);
+            let mut writer = node.writer(address, attempt(1, 0, task), 1);
             for rows in sizes {
                 writer.write(0, numbers(rows)).await.unwrap();
             }
@@ -198,8 +199,8 @@ async fn stripes_share_out_the_blocks_and_each_checks_the_whole_count() {
                 let blocks = node.client.read(stripe, numbers(0).schema());
                 blocks.map_ok(|batch| batch.num_rows() as i64).try_collect::<Vec<_>>().await
             };
-            assert_eq!(read(0, sizes.iter().sum()).await.unwrap(), [3, MANY, 11]);
-            assert_eq!(read(1, sizes.iter().sum()).await.unwrap(), [5, 7]);
+            assert_eq!(read(task, sizes.iter().sum()).await.unwrap(), [3, MANY, 11]);
+            assert_eq!(read(1 - task, sizes.iter().sum()).await.unwrap(), [5, 7]);
             assert!(matches!(read(1, 12).await, Err(ShuffleError::RowCount { .. })));
         }
     }
