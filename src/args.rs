@@ -46,6 +46,9 @@ pub enum Command {
         worker: Worker,
         #[command(flatten)]
         space: Space,
+        /// How long to keep data with no coordinator, for a restarted one to resume from
+        #[arg(long, env = "COLLET_LEASE", value_name = "TIME", default_value = "5m")]
+        lease: humantime::Duration,
     },
     /// Generate TPC-H data if it is absent, then run, check and time the queries
     Tpch(collet_tpch::Args),
@@ -98,7 +101,7 @@ pub struct Server {
     /// Answer GET /health here
     #[arg(long, env = "COLLET_HTTP", value_name = "ADDR")]
     pub http: Option<String>,
-    /// Keep the catalog in this folder, so that it survives a restart [default: in memory]
+    /// Keep the catalog, history and running queries in this folder, so that they survive a restart [default: in memory]
     #[arg(long, env = "COLLET_STATE", value_name = "DIR")]
     pub state: Option<PathBuf>,
     /// Make a table of each subfolder and file here

@@ -83,7 +83,7 @@ async fn dispatch(command: Command, spill: &mut Spill) -> Result<()> {
         Command::Serve { server, compute } => roles::serve(server, compute, spill).await,
         Command::Coordinator(server) => roles::coordinator(server).await,
         Command::Executor { worker, compute, identity } => roles::executor(worker, compute, identity, spill).await,
-        Command::Shuffle { worker, space } => roles::shuffle(worker, space, spill).await,
+        Command::Shuffle { worker, space, lease } => roles::shuffle(worker, space, lease.into(), spill).await,
     }
 }
 

@@ -69,7 +69,7 @@ pub async fn embed(
     let storage = open_storage(access, environment)?;
     let spill_dir = spill.create(&compute.space)?;
     let percent = compute.space.memory_bytes(ALL_ROLES_PERCENT) / 100;
-    let store = Store::new(percent * EMBEDDED_SHUFFLE_PERCENT, &spill_dir)?;
+    let store = Store::new(percent * EMBEDDED_SHUFFLE_PERCENT, &spill_dir, Duration::ZERO)?;
     let shuffle = Client::new(Some(Arc::clone(&store)), Handle::current());
     let coordinator = Coordinator::start(state, data, Arc::clone(&storage), shuffle.clone()).await?;
     let memory_bytes = percent * EMBEDDED_EXECUTOR_PERCENT;
@@ -149,10 +149,10 @@ pub async fn executor(args: Worker, compute: Compute, identity: Identity, spill:
     }
 }
 
-pub async fn shuffle(args: Worker, space: Space, spill: &mut Spill) -> Result<()> {
+pub async fn shuffle(args: Worker, space: Space, lease: Duration, spill: &mut Spill) -> Result<()> {
     let coordinator = link::endpoint(&args.coordinator)?;
     let (listener, address) = bind(&args.listen).await?;
-    let store = Store::new(space.memory_bytes(SHUFFLE_PERCENT), &spill.create(&space)?)?;
+    let store = Store::new(space.memory_bytes(SHUFFLE_PERCENT), &spill.create(&space)?, lease)?;
     announce("shuffle node", address);
     tokio::select! {
         result = Arc::clone(&store).serve(listener) => Ok(result?),

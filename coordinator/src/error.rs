@@ -101,10 +101,11 @@ fn failure_code(failure: &Failure) -> Code {
         Failure::TimedOut(_) => Code::DeadlineExceeded,
         Failure::Task(TaskError::Cancelled) => Code::Cancelled,
         Failure::Task(TaskError::Bug(_)) => Code::Internal,
-        Failure::Task(TaskError::Shuffle(_))
+        Failure::Task(TaskError::Shuffle { .. } | TaskError::Passing(_))
         | Failure::NoExecutor(_)
         | Failure::NoShuffleNode(_)
-        | Failure::ShuffleNodeLost(_)
+        | Failure::Unrepeatable
+        | Failure::KeptLosingOutput
         | Failure::KeptLosing(_) => Code::Unavailable,
     }
 }

@@ -4,6 +4,7 @@
 //! - `session` parses and plans a statement, and applies it if it is a setting or a definition.
 //! - `catalog` holds the definitions of tables and views.
 //! - `engine` runs planned queries on the workers.
+//! - `metastore` keeps what must outlive the process.
 //!
 //! The coordinator lists files and reads their footers. Rows are read by executors.
 
@@ -11,6 +12,7 @@ mod catalog;
 mod engine;
 mod error;
 mod flight;
+mod metastore;
 mod session;
 
 use std::path::Path;
@@ -22,7 +24,9 @@ use tokio::net::TcpListener;
 
 use crate::catalog::Catalog;
 use crate::engine::Engine;
+pub use crate::engine::scheduler;
 pub use crate::error::Error;
+use crate::metastore::Metastore;
 use crate::session::Shared;
 pub use crate::session::{Query, Session, THREAD_STACK_BYTES};
 
@@ -44,8 +48,9 @@ impl Coordinator {
             Some(data) => storage.discover(data).await?,
             None => Vec::new(),
         };
-        let catalog = Catalog::open(state, discovered)?;
-        Ok(Self { shared: Arc::new(Shared::new(catalog, storage, Engine::start(shuffle))) })
+        let store = state.map(Metastore::open).transpose()?.map(Arc::new);
+        let catalog = Catalog::open(store.clone(), discovered)?;
+        Ok(Self { shared: Arc::new(Shared::new(catalog, storage, Engine::start(shuffle, store)?)) })
     }
 
     /// Takes on a worker inside this process.
@@ -58,7 +63,7 @@ impl Coordinator {
     }
 
     /// Serves Flight SQL clients, and workers of the same `build`, on the one port, until the future is dropped.
-    pub async fn serve(self, listener: TcpListener, build: &'static str) -> Result<(), tonic::transport::Error> {
+    pub async fn serve(self, listener: TcpListener, build: &'static str) -> Result<(), Error> {
         flight::serve(self, listener, build).await
     }
 }

@@ -2,7 +2,8 @@
 
 use std::any::Any;
 use std::panic::AssertUnwindSafe;
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use collet_operators::classify;
 use collet_proto::wire::{self, report::Outcome};
@@ -12,29 +13,32 @@ use datafusion::common::Result;
 use futures::FutureExt;
 use tokio_util::sync::CancellationToken;
 
+/// `cpu_nanos` grows while the attempt runs.
 pub(crate) async fn supervise(
     id: AttemptId,
     run: impl Future<Output = Result<wire::Output>>,
     cancel: CancellationToken,
+    cpu_nanos: Arc<AtomicU64>,
 ) -> wire::Report {
-    let mut busy = Duration::ZERO;
     let mut run = Box::pin(AssertUnwindSafe(run).catch_unwind());
     let timed = std::future::poll_fn(|context| {
         let start = ThreadTime::now();
         let poll = run.poll_unpin(context);
-        busy += start.elapsed();
+        cpu_nanos.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
         poll
     });
     let outcome = match cancel.run_until_cancelled(timed).await {
-        Some(Ok(Ok(mut output))) => {
-            output.work.get_or_insert_default().cpu_nanos = busy.as_nanos() as u64;
-            Outcome::Output(output)
-        }
+        Some(Ok(Ok(output))) => Outcome::Output(output),
         Some(Ok(Err(error))) => Outcome::Failure(classify(&error).into()),
         Some(Err(panic)) => Outcome::Failure(TaskError::Bug(panic_message(panic.as_ref())).into()),
         None => Outcome::Failure(TaskError::Cancelled.into()),
     };
-    wire::Report { attempt: Some(id.into()), outcome: Some(outcome) }
+    wire::Report {
+        attempt: Some(id.into()),
+        outcome: Some(outcome),
+        cpu_nanos: cpu_nanos.load(Relaxed),
+        process_nanos: 0,
+    }
 }
 
 fn panic_message(panic: &(dyn Any + Send)) -> String {
@@ -47,7 +51,7 @@ mod tests {
     use super::*;
 
     async fn failure(run: impl Future<Output = Result<wire::Output>>, cancel: CancellationToken) -> TaskError {
-        match supervise(wire::Attempt::default().into(), run, cancel).await.outcome {
+        match supervise(wire::Attempt::default().into(), run, cancel, Arc::default()).await.outcome {
             Some(Outcome::Failure(failure)) => failure.into(),
             other => panic!("expected a failure, not {other:?}"),
         }

@@ -11,12 +11,14 @@ mod attempt;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use collet_operators::{Program, Services, Shared, Task};
-use collet_proto::link::{HEARTBEAT, WorkerLink};
+use collet_proto::link::{HEARTBEAT, PROGRESS, WorkerLink};
 use collet_proto::wire::{self, from_worker, to_worker};
 use collet_proto::{AttemptId, QueryId, Scope, StageId};
 use collet_storage::Storage;
+use cpu_time::ProcessTime;
 use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
 use datafusion::execution::memory_pool::FairSpillPool;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
@@ -24,6 +26,7 @@ use datafusion::execution::{SessionState, SessionStateBuilder};
 use futures::StreamExt;
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
+use tokio::time::MissedTickBehavior;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 /// Expressions are decoded and evaluated by recursion. Only the pages that are used cost memory.
@@ -41,14 +44,25 @@ pub struct Executor {
     services: Services,
     /// The functions, memory pool and spill folder that every task uses.
     session: Arc<SessionState>,
-    /// `None` only while dropping.
-    compute: Option<Runtime>,
+    compute: Threads,
+    /// One more thread, so that a little query need not wait for a large one's tasks to yield.
+    express: Threads,
+}
+
+/// `None` only while dropping.
+struct Threads(Option<Runtime>);
+
+/// Dropping it cancels the attempt.
+struct Running {
+    task: Arc<Task>,
+    cpu_nanos: Arc<AtomicU64>,
+    _cancel: DropGuard,
 }
 
 /// What an executor is doing for one coordinator. Dropping it cancels and frees all of that.
 #[derive(Default)]
 struct Work {
-    running: HashMap<AttemptId, DropGuard>,
+    running: HashMap<AttemptId, Running>,
     reports: JoinSet<wire::Report>,
     shared: HashMap<(QueryId, StageId), Arc<Shared>>,
 }
@@ -63,13 +77,8 @@ impl Executor {
             .with_disk_manager_builder(disk)
             .build_arc()?;
         let session = SessionStateBuilder::new().with_default_features().with_runtime_env(environment).build();
-        let compute = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(config.slots)
-            .thread_name("compute")
-            .thread_stack_size(STACK_BYTES)
-            .enable_all()
-            .build()?;
-        Ok(Self { config, services: Services { storage, shuffle }, session: Arc::new(session), compute: Some(compute) })
+        let (compute, express) = (Threads::start("compute", config.slots)?, Threads::start("express", 1)?);
+        Ok(Self { config, services: Services { storage, shuffle }, session: Arc::new(session), compute, express })
     }
 
     /// Serves one coordinator until the link ends.
@@ -83,6 +92,8 @@ impl Executor {
         }));
         let mut work = Work::default();
         let mut heartbeat = tokio::time::interval(HEARTBEAT);
+        let mut progress = tokio::time::interval(PROGRESS);
+        progress.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
                 received = link.incoming.next() => match received {
@@ -91,7 +102,10 @@ impl Executor {
                 },
                 Some(Ok(report)) = work.reports.join_next() => {
                     work.running.remove(&report.attempt.unwrap_or_default().into());
-                    coordinator.send(from_worker::Message::Report(report));
+                    coordinator.send(from_worker::Message::Report(wire::Report { process_nanos: process_nanos(), ..report }));
+                }
+                _ = progress.tick(), if !work.reports.is_empty() => {
+                    coordinator.send(from_worker::Message::Progress(work.progress()));
                 }
                 _ = heartbeat.tick() => coordinator.send(from_worker::Message::Heartbeat(self.usage())),
             }
@@ -111,14 +125,19 @@ impl Executor {
     }
 
     fn launch(&self, spec: wire::Task, work: &mut Work) {
-        let Some(compute) = &self.compute else { return };
+        let Threads(Some(threads)) = (if spec.express { &self.express } else { &self.compute }) else { return };
         let id = AttemptId::from(spec.attempt.unwrap_or_default());
         let shared = Arc::clone(work.shared.entry((id.task.query, id.task.stage)).or_default());
-        let task = Task::new(id, spec, self.services.clone(), shared);
-        let (session, cancel) = (Arc::clone(&self.session), CancellationToken::new());
-        work.running.insert(id, cancel.clone().drop_guard());
+        let task = Arc::new(Task::new(id, spec, self.services.clone(), shared));
+        let (session, cancel, cpu_nanos) = (Arc::clone(&self.session), CancellationToken::new(), Arc::default());
+        let running = Running {
+            task: Arc::clone(&task),
+            cpu_nanos: Arc::clone(&cpu_nanos),
+            _cancel: cancel.clone().drop_guard(),
+        };
+        work.running.insert(id, running);
         let run = async move { Program::run(task, &session).await };
-        work.reports.spawn_on(attempt::supervise(id, run, cancel), compute.handle());
+        work.reports.spawn_on(attempt::supervise(id, run, cancel, cpu_nanos), threads.handle());
     }
 
     fn usage(&self) -> wire::Usage {
@@ -128,15 +147,41 @@ impl Executor {
             memory_bytes: environment.memory_pool.reserved() as u64,
             spill_bytes: spill.current_bytes,
             spill_files: spill.active_files_count as u64,
+            queries: Vec::new(),
         }
     }
 }
 
-impl Drop for Executor {
+impl Work {
+    fn progress(&self) -> wire::Progress {
+        let running = self.running.iter().map(|(&id, running)| wire::progress::Running {
+            attempt: Some(id.into()),
+            input_rows: running.task.input_rows(),
+            cpu_nanos: running.cpu_nanos.load(Relaxed),
+        });
+        wire::Progress { process_nanos: process_nanos(), running: running.collect() }
+    }
+}
+
+/// Unlike an attempt's own time, this also grows in the middle of a long computation.
+fn process_nanos() -> u64 {
+    ProcessTime::now().as_duration().as_nanos() as u64
+}
+
+impl Threads {
+    fn start(name: &str, count: usize) -> std::io::Result<Self> {
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        Ok(Self(Some(
+            builder.worker_threads(count).thread_name(name).thread_stack_size(STACK_BYTES).enable_all().build()?,
+        )))
+    }
+}
+
+impl Drop for Threads {
     fn drop(&mut self) {
         // A plain drop would block, which the caller's runtime forbids.
-        if let Some(compute) = self.compute.take() {
-            compute.shutdown_background();
+        if let Some(runtime) = self.0.take() {
+            runtime.shutdown_background();
         }
     }
 }

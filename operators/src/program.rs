@@ -60,9 +60,8 @@ impl Program {
     }
 
     /// Runs one attempt. The plan is decoded afresh, since DataFusion's operators keep state in themselves.
-    pub async fn run(task: Task, session: &SessionState) -> Result<wire::Output> {
+    pub async fn run(task: Arc<Task>, session: &SessionState) -> Result<wire::Output> {
         let program: Self = decode(&task.spec.program)?;
-        let task = Arc::new(task);
         let context = program.context(&task, session)?;
         let plan = decode_plan(&program.plan, &context)?;
         let mut output = match write(plan.execute(0, Arc::clone(&context))?, &program.destination, &context).await {

@@ -63,6 +63,11 @@ impl Task {
         }
     }
 
+    /// How far the attempt has got.
+    pub fn input_rows(&self) -> u64 {
+        self.input_rows.load(Relaxed)
+    }
+
     pub(crate) fn of(context: &TaskContext) -> Result<Arc<Self>> {
         context
             .session_config()
@@ -95,7 +100,7 @@ impl Task {
     }
 
     pub(crate) fn add_counts(&self, work: &mut wire::Work) {
-        work.input_rows += self.input_rows.load(Relaxed);
+        work.input_rows += self.input_rows();
         work.tables_built += self.tables_built.load(Relaxed);
         work.pairs += self.pairs.load(Relaxed);
         work.spilled_joins += self.spilled_joins.load(Relaxed);
@@ -120,6 +125,8 @@ pub fn classify(error: &DataFusionError) -> TaskError {
             error.clone().into()
         }
         DataFusionError::External(cause) => TaskError::Query(cause.to_string()),
+        // An executor's own disk failed it, as when a spill folder is full.
+        DataFusionError::IoError(cause) => TaskError::Passing(format!("an executor cannot use its disk: {cause}")),
         DataFusionError::Execution(message) => TaskError::Query(message.clone()),
         root => TaskError::Query(root.strip_backtrace()),
     }

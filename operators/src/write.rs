@@ -57,7 +57,7 @@ pub(crate) async fn write(
         }
     }
     let all_buckets = destination.buckets + destination.marking_joins.len() as u32;
-    let mut writer = task.services.shuffle.writer(&task.spec.output_node, task.id, all_buckets);
+    let mut writer = task.services.shuffle.writer(&task.spec.output_nodes, task.id, all_buckets);
     let mut buckets = Buckets::new(destination, &schema, context)?;
     let mut ranges = vec![wire::ColumnRange::default(); schema.fields().len()];
     while let Some(batch) = batches.try_next().await? {
@@ -83,6 +83,8 @@ pub(crate) async fn write(
         ranges,
         hot_keys: buckets.hot_keys,
         work: Some(work),
+        nodes: written.nodes,
+        digest: written.digest,
         ..wire::Output::default()
     })
 }

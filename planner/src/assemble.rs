@@ -13,7 +13,7 @@ use crate::place::{Cut, Share, Sizing};
 use crate::plan::{Aggregate, Node, Phase};
 use crate::rules::Rule;
 use crate::settings::Settings;
-use crate::stage::{Exchange, Finish, Input, Stage, Task};
+use crate::stage::{Exchange, Finish, Input, Size, Stage, Task};
 
 pub(crate) struct Assembler<'a> {
     pub lowering: &'a Lowering,
@@ -100,6 +100,8 @@ impl Assembler<'_> {
 }
 
 fn task(share: Share, destination: &Destination, may_split: bool) -> Task {
+    let scanned = share.splits.iter().flat_map(|(_, splits, run)| &splits[run.clone()]);
+    let scan = scanned.map(|split| Size { rows: split.rows, bytes: split.bytes }).sum();
     let splits = share.splits.into_iter().map(|(leaf, splits, run)| (leaf, Input::Splits(encode_splits(&splits[run]))));
     let finish = share.finish.map(|(join, part, parts)| {
         let earlier = destination.marking_joins.iter().take_while(|&&other| other != join).count();
@@ -112,5 +114,7 @@ fn task(share: Share, destination: &Destination, may_split: bool) -> Task {
         phase: share.phase,
         divisible_leaf: share.divisible_leaf.filter(|_| may_split),
         rows: share.rows,
+        scan,
+        affinity: None,
     }
 }

@@ -22,5 +22,5 @@ mod tests;
 pub use import::{collet_table, work_table};
 pub use library::Slot;
 pub use residual::Planner;
-pub use settings::{Settings, session_state};
-pub use stage::{Cluster, Exchange, Finish, Input, Output, Stage, Task};
+pub use settings::{Settings, Speculation, session_state};
+pub use stage::{Cluster, Exchange, Finish, Input, Output, Size, Stage, Task};

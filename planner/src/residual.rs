@@ -79,6 +79,11 @@ impl Planner {
         })
     }
 
+    /// Numbers the stages from `first`, so that they are not taken for those of an earlier plan of the same query.
+    pub fn starting_at(self, first: StageId) -> Self {
+        Self { next_stage: first.0, ..self }
+    }
+
     /// DataFusion's logical optimisation, under the options that right answers depend on.
     pub fn optimize(plan: &LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
         let mut state = state.clone();

@@ -29,6 +29,20 @@ pub struct Settings {
     /// These two are 0 for no limit.
     pub max_slots: u32,
     pub timeout: Duration,
+    pub speculation: Speculation,
+    pub shuffle_replicas: NonZeroU8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
+#[strum(ascii_case_insensitive)]
+pub enum Speculation {
+    #[strum(serialize = "true")]
+    On,
+    #[strum(serialize = "false")]
+    Off,
+    /// Copies every task that it can, to test that copies are harmless.
+    #[strum(serialize = "always")]
+    Always,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
@@ -59,6 +73,8 @@ impl Default for Settings {
             priority: NonZeroU8::MIN.saturating_add(9),
             max_slots: 0,
             timeout: Duration::ZERO,
+            speculation: Speculation::On,
+            shuffle_replicas: NonZeroU8::MIN,
         }
     }
 }
@@ -101,6 +117,8 @@ impl ExtensionOptions for Settings {
             "worker_wait_seconds" => self.worker_wait_seconds = parse(key, value, "a whole number")?,
             "priority" => self.priority = parse(key, value, "a whole number from 1 to 255")?,
             "max_slots" => self.max_slots = parse(key, value, "a whole number")?,
+            "speculation" => self.speculation = choose(key, value)?,
+            "shuffle_replicas" => self.shuffle_replicas = parse(key, value, "a whole number from 1 to 255")?,
             "timeout" => {
                 self.timeout = parse::<humantime::Duration>(key, value, "a time such as '30s' or '5m'")?.into()
             }
@@ -133,6 +151,8 @@ impl ExtensionOptions for Settings {
             entry("priority", &self.priority, "A query's share of busy slots, relative to other queries'"),
             entry("max_slots", &self.max_slots, "The most tasks of one query that run at once; 0 sets no limit"),
             entry("timeout", &humantime::Duration::from(self.timeout), "How long a query may take; 0 sets no limit"),
+            entry("speculation", &self.speculation, "Whether to work round slow executors: true, false or always"),
+            entry("shuffle_replicas", &self.shuffle_replicas, "How many shuffle nodes hold each task's output"),
         ]
     }
 }

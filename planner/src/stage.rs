@@ -1,14 +1,16 @@
 //! What the planner and the scheduler tell each other.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use arrow::datatypes::SchemaRef;
 use bytes::Bytes;
 use collet_proto::{StageId, wire};
+use serde::{Deserialize, Serialize};
 
 /// The executors that are there when a stage is planned.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cluster {
     pub executors: u32,
     pub slots: u32,
@@ -18,7 +20,8 @@ pub struct Cluster {
 }
 
 /// Who reads a stage's output, and how it is laid out for them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Exchange {
     /// In buckets, by the hash of some keys.
@@ -64,10 +67,19 @@ pub struct Stage {
     pub description: String,
 }
 
-#[derive(Clone, Debug, Default)]
+impl Stage {
+    /// Equal for two stages that do the same with the same files and stages, within one build.
+    pub fn fingerprint(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        (self.id, &self.program, &self.tasks, self.enough_rows).hash(&mut hasher);
+        hasher.finish()
+    }
+}
+
+#[derive(Clone, Debug, Default, Hash)]
 pub struct Task {
     pub inputs: Vec<(u32, Input)>,
-    pub branches: HashMap<u32, u32>,
+    pub branches: BTreeMap<u32, u32>,
     pub finish: Option<Finish>,
     /// A task starts only when all the stage's tasks of earlier phases have committed.
     pub phase: u32,
@@ -75,9 +87,25 @@ pub struct Task {
     pub divisible_leaf: Option<u32>,
     /// Takes only some rows of one leaf.
     pub rows: Option<(u32, wire::Stripe)>,
+    /// What it reads from files.
+    pub scan: Size,
+    /// The same for tasks that scan the same data, which an executor may have cached.
+    pub affinity: Option<u64>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug, Default, Hash)]
+pub struct Size {
+    pub rows: u64,
+    pub bytes: u64,
+}
+
+impl std::iter::Sum for Size {
+    fn sum<I: Iterator<Item = Self>>(sizes: I) -> Self {
+        sizes.fold(Self::default(), |sum, size| Self { rows: sum.rows + size.rows, bytes: sum.bytes + size.bytes })
+    }
+}
+
+#[derive(Clone, Debug, Hash)]
 pub enum Input {
     Splits(Bytes),
     /// Some buckets of all a stage's producers, or a stripe of the blocks in them.
@@ -87,7 +115,7 @@ pub enum Input {
 }
 
 /// Makes a task emit one part of the build rows of a broadcast join, from the records in one of its stage's buckets.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 pub struct Finish {
     pub join: u32,
     pub bucket: u32,

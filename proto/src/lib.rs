@@ -6,7 +6,7 @@ mod error;
 mod ids;
 pub mod link;
 
-pub use error::TaskError;
+pub use error::{NodeFault, TaskError};
 pub use ids::{AttemptId, NodeId, QueryId, Scope, StageId, TaskId};
 
 /// The generated gRPC messages and services.

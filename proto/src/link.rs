@@ -18,6 +18,9 @@ pub const LOCAL: &str = "local";
 /// How often a worker reports its [`wire::Usage`], which also shows that it is alive.
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 
+/// How often an executor that has tasks reports its [`wire::Progress`].
+pub const PROGRESS: Duration = Duration::from_millis(40);
+
 /// A task's program holds the query's literals, so it can far exceed gRPC's default of 4 MiB.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 
@@ -25,6 +28,8 @@ pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 pub const BUILD_HEADER: &str = "collet-build";
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const PING: Duration = Duration::from_secs(2);
+const PING_TIMEOUT: Duration = Duration::from_secs(10);
 const REJOIN_PAUSE: Duration = Duration::from_millis(200);
 
 pub struct Link<Out, In> {
@@ -118,6 +123,8 @@ pub async fn join(coordinator: &Endpoint, build: &'static str) -> WorkerLink {
 
 /// The error is the reason, in words.
 pub async fn try_join(coordinator: &Endpoint, build: &'static str) -> Result<WorkerLink, String> {
+    // Without pings a worker would wait for ever on a coordinator that is frozen or cut off.
+    let coordinator = coordinator.clone().http2_keep_alive_interval(PING).keep_alive_timeout(PING_TIMEOUT);
     let channel = coordinator.connect().await.map_err(|error| root_cause(&error))?;
     let (outgoing, sent) = unbounded_channel();
     let mut request = tonic::Request::new(UnboundedReceiverStream::new(sent));

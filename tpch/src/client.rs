@@ -2,16 +2,22 @@
 
 use std::error::Error;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Schema, SchemaRef};
+use arrow_flight::Ticket;
 use arrow_flight::error::FlightError;
 use arrow_flight::flight_service_client::FlightServiceClient;
 use arrow_flight::sql::client::FlightSqlServiceClient;
 use collet_proto::link::{self, root_cause};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tonic::transport::Channel;
+
+/// How long a result is waited for when the server has gone, in case it is being restarted.
+const RESTART_WAIT: Duration = Duration::from_secs(30);
+const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 
 /// One connection, and so one session: a `SET` lasts as long as the client.
 pub struct Client {
@@ -33,13 +39,37 @@ impl Client {
         let schema = if info.schema.is_empty() { Schema::empty() } else { info.try_decode_schema()? };
         let service = self.service.clone();
         let parts = stream::iter(endpoints).then(move |endpoint| {
-            let mut service = service.clone();
+            let service = service.clone();
             async move {
                 let ticket = endpoint.ticket.context("the server gave no ticket for the result")?;
-                anyhow::Ok(service.do_get(ticket).await.map_err(describe)?.map_err(describe))
+                fetch(service, ticket).await.map_err(describe).map(|batches| batches.map_err(describe))
             }
         });
         Ok((Arc::new(schema), parts.try_flatten().boxed()))
+    }
+}
+
+/// A restarted server takes the query up again, but sends its rows from the first. So the ticket is presented again
+/// only if none has arrived.
+async fn fetch(
+    mut service: FlightSqlServiceClient<Channel>,
+    ticket: Ticket,
+) -> Result<BoxStream<'static, Result<RecordBatch, FlightError>>, FlightError> {
+    let mut first_loss = None;
+    loop {
+        let start = async {
+            let mut batches = service.do_get(ticket.clone()).await?;
+            Ok(stream::iter(batches.try_next().await?).map(Ok).chain(batches).boxed())
+        };
+        match start.await {
+            Err(FlightError::Tonic(status)) if status.source().is_some() => {
+                if first_loss.get_or_insert_with(Instant::now).elapsed() > RESTART_WAIT {
+                    return Err(FlightError::Tonic(status));
+                }
+            }
+            outcome => return outcome,
+        }
+        tokio::time::sleep(RECONNECT_PAUSE).await;
     }
 }
 

@@ -2,18 +2,18 @@
 //!
 //! The catalog knows where a table's files are, not what they hold, and it never touches them.
 
-mod store;
-
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::sync::Arc;
 
 use collet_storage::TableDefinition;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 use tonic::Code;
 
-use self::store::Store;
 use crate::Error;
+use crate::metastore::{Metastore, Sync};
+
+const PREFIX: &str = "catalog/";
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -55,7 +55,7 @@ pub enum IfMissing {
 pub struct Catalog {
     entries: RwLock<BTreeMap<String, Entry>>,
     /// Locked for the whole of a change, so that changes take turns while readers never wait for the disk.
-    store: Mutex<Option<Store>>,
+    store: Mutex<Option<Arc<Metastore>>>,
 }
 
 impl Entry {
@@ -78,11 +78,10 @@ impl Kind {
 
 impl Catalog {
     /// `discovered` tables last only as long as the process, and give way to stored entries of the same name.
-    pub fn open(state: Option<&Path>, discovered: Vec<(String, TableDefinition)>) -> Result<Self, Error> {
-        let store = state.map(Store::open).transpose()?;
+    pub fn open(store: Option<Arc<Metastore>>, discovered: Vec<(String, TableDefinition)>) -> Result<Self, Error> {
         let mut entries: BTreeMap<_, _> =
             discovered.into_iter().map(|(name, definition)| (name, Entry::Table(definition))).collect();
-        for (name, entry) in store.as_ref().map(Store::load).transpose()?.unwrap_or_default() {
+        for (name, entry) in store.as_ref().map(|store| store.scan(PREFIX)).transpose()?.unwrap_or_default() {
             if entries.insert(name.clone(), entry).is_some() {
                 tracing::warn!("the stored definition of '{name}' hides the table of that name in --data");
             }
@@ -118,7 +117,7 @@ impl Catalog {
     pub fn create(&self, name: &str, entry: Entry, if_exists: IfExists) -> Result<(), Error> {
         let store = self.store.lock();
         if self.admits(name, entry.kind(), if_exists)? {
-            store.as_ref().map_or(Ok(()), |store| store.put(name, &entry))?;
+            store.as_ref().map_or(Ok(()), |store| store.put(&format!("{PREFIX}{name}"), &entry, Sync::Now))?;
             self.entries.write().insert(name.to_owned(), entry);
         }
         Ok(())
@@ -134,7 +133,7 @@ impl Catalog {
                 Err(Error::invalid(format!("'{name}' is a {}; use DROP {}", found.noun(), found.noun().to_uppercase())))
             }
             Some(_) => {
-                store.as_ref().map_or(Ok(()), |store| store.delete(name))?;
+                store.as_ref().map_or(Ok(()), |store| store.delete(&format!("{PREFIX}{name}"), Sync::Now))?;
                 self.entries.write().remove(name);
                 Ok(())
             }
@@ -145,6 +144,10 @@ impl Catalog {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn metastore(state: &tempfile::TempDir) -> Option<Arc<Metastore>> {
+        Some(Arc::new(Metastore::open(state.path()).unwrap()))
+    }
 
     fn definition() -> TableDefinition {
         TableDefinition::from_path("/data/t.parquet").unwrap()
@@ -162,7 +165,7 @@ mod tests {
     #[test]
     fn changes_survive_a_restart() {
         let state = tempfile::tempdir().unwrap();
-        let catalog = Catalog::open(Some(state.path()), Vec::new()).unwrap();
+        let catalog = Catalog::open(metastore(&state), Vec::new()).unwrap();
         catalog.create("t", Entry::Table(definition()), IfExists::Fail).unwrap();
         catalog.create("dropped", view("gone"), IfExists::Fail).unwrap();
         catalog.create("V/é", view("old"), IfExists::Fail).unwrap();
@@ -170,7 +173,7 @@ mod tests {
         catalog.remove("dropped", Kind::View, IfMissing::Fail).unwrap();
         drop(catalog);
 
-        let catalog = Catalog::open(Some(state.path()), Vec::new()).unwrap();
+        let catalog = Catalog::open(metastore(&state), Vec::new()).unwrap();
         assert_eq!(catalog.names(), ["V/é", "t"]);
         assert_eq!(catalog.kind("t"), Some(Kind::Table));
         assert_eq!(sql(&catalog, "V/é"), "new");
@@ -180,13 +183,13 @@ mod tests {
     fn discovered_tables_are_not_stored_and_can_be_redefined() {
         let state = tempfile::tempdir().unwrap();
         let discovered = || vec![("a".to_owned(), definition()), ("b".to_owned(), definition())];
-        let catalog = Catalog::open(Some(state.path()), discovered()).unwrap();
+        let catalog = Catalog::open(metastore(&state), discovered()).unwrap();
         catalog.remove("a", Kind::Table, IfMissing::Fail).unwrap();
         catalog.create("a", view("mine"), IfExists::Fail).unwrap();
         drop(catalog);
 
-        assert_eq!(Catalog::open(Some(state.path()), Vec::new()).unwrap().names(), ["a"]);
-        assert_eq!(sql(&Catalog::open(Some(state.path()), discovered()).unwrap(), "a"), "mine");
+        assert_eq!(Catalog::open(metastore(&state), Vec::new()).unwrap().names(), ["a"]);
+        assert_eq!(sql(&Catalog::open(metastore(&state), discovered()).unwrap(), "a"), "mine");
     }
 
     #[test]

@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant, SystemTime};
 
 use collet_proto::link::{self, CoordinatorLink, Link};
-use collet_proto::wire::{self, FromWorker, ToWorker, from_worker::Message, report::Outcome};
+use collet_proto::wire::{self, FromWorker, ToWorker, from_worker::Message};
 use collet_proto::{NodeId, QueryId};
 use futures::stream::{BoxStream, StreamExt};
 use parking_lot::Mutex;
@@ -15,10 +15,18 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::scheduler::{Action, Event, Notice, Scheduler};
+use super::history::History;
+use super::records::QueryRecord;
+use super::scheduler::{Action, Event, Notice, Scheduler, TICK, Time};
 
-/// Only timeouts depend on this. Everything that a query waits for is an event of its own.
-const TICK: Duration = Duration::from_millis(250);
+/// With no query to watch, the clock only has to find silent workers. A new query's first tick may be this late.
+const IDLE_TICK: Duration = Duration::from_millis(100);
+
+pub fn now() -> Time {
+    static START: LazyLock<(Duration, Instant)> =
+        LazyLock::new(|| (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), Instant::now()));
+    Time(START.0 + START.1.elapsed())
+}
 
 #[derive(Clone, Default)]
 pub struct Driver(Arc<Inner>);
@@ -33,18 +41,23 @@ struct Inner {
 #[derive(Default)]
 struct State {
     scheduler: Scheduler,
+    history: History,
+    is_halted: bool,
     workers: HashMap<NodeId, (link::Sender<ToWorker>, DropGuard)>,
     queries: HashMap<QueryId, UnboundedSender<Notice>>,
 }
 
 impl Driver {
-    pub fn start() -> Self {
+    pub fn start(history: History) -> Self {
         let driver = Self::default();
+        driver.0.state.lock().history = history;
         let weak = Arc::downgrade(&driver.0);
         tokio::spawn(async move {
-            while let Some(inner) = weak.upgrade() {
-                Self(inner).handle(Event::TimePassed);
-                tokio::time::sleep(TICK).await;
+            while let Some(driver) = weak.upgrade().map(Self) {
+                driver.handle(Event::TimePassed);
+                let pause = if driver.inspect(Scheduler::is_idle) { IDLE_TICK } else { TICK };
+                drop(driver);
+                tokio::time::sleep(pause).await;
             }
         });
         driver
@@ -52,6 +65,17 @@ impl Driver {
 
     pub fn inspect<T>(&self, look: impl FnOnce(&Scheduler) -> T) -> T {
         look(&self.0.state.lock().scheduler)
+    }
+
+    /// Recent queries, and then the running ones.
+    pub fn records(&self) -> Vec<Arc<QueryRecord>> {
+        let state = self.0.state.lock();
+        state.history.iter().cloned().chain(state.scheduler.records().map(Arc::new)).collect()
+    }
+
+    /// From now on nothing happens, so that the process's end cancels no query and releases no output.
+    pub fn halt(&self) {
+        self.0.state.lock().is_halted = true;
     }
 
     pub fn subscribe(&self, query: QueryId) -> UnboundedReceiver<Notice> {
@@ -62,17 +86,23 @@ impl Driver {
 
     pub fn handle(&self, event: Event) {
         let state = &mut *self.0.state.lock();
-        for action in state.scheduler.step(Instant::now(), event) {
+        if state.is_halted {
+            return;
+        }
+        for action in state.scheduler.step(now(), event) {
             match action {
                 Action::Send(node, message) => {
-                    state.workers.get(&node).into_iter().for_each(|(link, _)| link.send(message.clone()))
+                    if let Some((link, _)) = state.workers.get(&node) {
+                        link.send(message);
+                    }
                 }
                 Action::Disconnect(node) => drop(state.workers.remove(&node)),
                 Action::Notify(query, notice) => {
-                    let ended = matches!(notice, Notice::Ended(_));
+                    let ended = if let Notice::Ended(record, _) = &notice { Some(Arc::clone(record)) } else { None };
                     // The receiver is gone only if the query is being cancelled.
                     drop(state.queries.get(&query).map(|subscriber| subscriber.send(notice)));
-                    if ended {
+                    if let Some(record) = ended {
+                        state.history.push(record);
                         state.queries.remove(&query);
                     }
                 }
@@ -100,14 +130,9 @@ impl Driver {
             match message {
                 Some(Message::Heartbeat(usage)) => self.handle(Event::Heartbeat(node, usage)),
                 Some(Message::Drain(_)) => self.handle(Event::Draining(node)),
-                Some(Message::Report(wire::Report { attempt: Some(attempt), outcome: Some(outcome) })) => {
-                    let outcome = match outcome {
-                        Outcome::Output(output) => Ok(output),
-                        Outcome::Failure(failure) => Err(failure.into()),
-                    };
-                    self.handle(Event::Reported { executor: node, attempt: attempt.into(), outcome });
-                }
-                _ => break,
+                Some(Message::Progress(progress)) => self.handle(Event::Progress(node, progress)),
+                Some(Message::Report(report)) => self.handle(Event::Reported(node, report)),
+                Some(Message::Hello(_)) | None => break,
             }
         }
         if peer.is_some() {

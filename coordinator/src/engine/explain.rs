@@ -1,7 +1,7 @@
 //! `EXPLAIN` and `EXPLAIN ANALYZE`: a query's stages as text, a row for each line.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use arrow::array::{RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
@@ -9,7 +9,8 @@ use bytesize::ByteSize;
 use collet_planner::{Cluster, Planner};
 use datafusion::common::Result;
 
-use super::records::{QueryRecord, StageRecord};
+use super::driver::now;
+use super::records::{Cause, QueryRecord, StageRecord};
 
 pub(super) fn schema() -> SchemaRef {
     Arc::new(Schema::new(vec![Field::new("plan", DataType::Utf8, true)]))
@@ -26,7 +27,7 @@ pub(super) fn estimated(mut planner: Planner, cluster: Cluster) -> Result<Record
         for stage in stages {
             planner.finish(stage.id, None, &[])?;
             lines.extend(describe(
-                &StageRecord::new(&stage, Instant::now()),
+                &StageRecord::new(&stage, now()),
                 format!("about {}", count(stage.estimated_rows, "row")),
             ));
         }
@@ -44,12 +45,17 @@ pub(super) fn analyzed(query: &QueryRecord) -> Result<RecordBatch> {
             stage.estimated_rows,
             ByteSize(counts.bytes),
             ByteSize(counts.work.spill_bytes),
-            time(stage.span.elapsed(Instant::now())),
+            time(stage.span.elapsed(now())),
             time(Duration::from_nanos(counts.work.cpu_nanos)),
         );
-        describe(stage, facts)
+        let mut lines = describe(stage, facts);
+        for (cause, what) in [(Cause::Copy, "copied"), (Cause::Retry, "retried"), (Cause::Recompute, "recomputed")] {
+            let attempts = stage.attempts.iter().filter(|attempt| attempt.cause == cause).count() as u64;
+            lines.extend((attempts > 0).then(|| format!("  * {} {what}", count(attempts, "task"))));
+        }
+        lines
     };
-    let total = format!("Total: {} in {}", count(query.rows(), "row"), time(query.span.elapsed(Instant::now())));
+    let total = format!("Total: {} in {}", count(query.rows(), "row"), time(query.span.elapsed(now())));
     batch(query.stages.iter().flat_map(stage).chain([total]).collect())
 }
 

@@ -1,21 +1,28 @@
 //! Runs planned queries on the workers.
 //!
 //! - `scheduler` decides, and `driver` does what it says.
-//! - `run` takes one query through the planner's loop and streams its result.
-//! - `records` remembers what happened, which `system` and `explain` show.
+//! - `run` takes one query through `planning` and streams its result.
+//! - `records` say what happened, which `system` and `explain` show.
+//! - `history` and `journal` outlive the process, by way of `archive`.
 
+mod archive;
 mod driver;
 mod explain;
+mod history;
+mod journal;
+mod planning;
 mod records;
 mod run;
-mod scheduler;
+pub mod scheduler;
 mod system;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::datatypes::SchemaRef;
+use bytes::Bytes;
 use collet_operators::conform;
-use collet_planner::Cluster;
+use collet_planner::{Cluster, Planner};
 use collet_proto::link::{CoordinatorLink, MAX_MESSAGE_BYTES};
 use collet_proto::wire::cluster_server::ClusterServer;
 use datafusion::catalog::SchemaProvider;
@@ -24,9 +31,14 @@ use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::StreamExt;
 
+use self::archive::Archive;
 use self::driver::{Driver, Gate};
+use self::history::History;
+pub use self::journal::{Journal, Origin};
 pub use self::scheduler::Failure;
-use self::scheduler::Scheduler;
+use self::scheduler::{Event, Scheduler};
+use crate::Error;
+use crate::metastore::Metastore;
 
 /// What `EXPLAIN` assumes while no executor has joined.
 const ASSUMED_CLUSTER: Cluster = Cluster { executors: 1, slots: 4, executor_memory: 4 << 30, slot_memory: 1 << 30 };
@@ -35,11 +47,43 @@ const ASSUMED_CLUSTER: Cluster = Cluster { executors: 1, slots: 4, executor_memo
 pub struct Engine {
     driver: Driver,
     shuffle: collet_shuffle::Client,
+    archive: Option<Arc<Archive>>,
+}
+
+pub struct Request {
+    pub user: String,
+    pub sql: String,
+    /// Not yet optimised.
+    pub plan: LogicalPlan,
+    pub state: SessionState,
+    /// The result's columns are cast to these.
+    pub schema: SchemaRef,
+    pub journal: Option<Journal>,
 }
 
 impl Engine {
-    pub fn start(shuffle: collet_shuffle::Client) -> Self {
-        Self { driver: Driver::start(), shuffle }
+    pub fn start(shuffle: collet_shuffle::Client, store: Option<Arc<Metastore>>) -> Result<Self, Error> {
+        let archive = store.map(Archive::start);
+        Ok(Self { driver: Driver::start(History::open(archive.clone())?), shuffle, archive })
+    }
+
+    /// A new journal, if there is anywhere to keep one.
+    pub fn journal(&self, ticket: Bytes, origin: &Origin) -> Option<Journal> {
+        Some(Journal::begin(self.archive.clone()?, ticket, origin.clone()))
+    }
+
+    /// The queries that earlier coordinators left unfinished. Shuffle nodes keep their output for `lifetime`.
+    pub fn unfinished(&self, lifetime: Duration) -> Result<Vec<Journal>, Error> {
+        let journals = self.archive.as_ref().map(Journal::load).transpose()?.unwrap_or_default();
+        let until = driver::now().after(lifetime);
+        journals.iter().for_each(|journal| self.driver.handle(Event::Dormant(journal.head.query, until)));
+        Ok(journals)
+    }
+
+    /// Leaves the running queries as they are, for another coordinator to take up.
+    pub fn halt(&self) {
+        self.driver.halt();
+        self.archive.iter().for_each(|archive| archive.close());
     }
 
     /// Takes on a worker inside this process.
@@ -66,27 +110,18 @@ impl Engine {
         })
     }
 
-    /// Runs a plan that has not been optimised yet, and casts its columns to `schema`.
-    ///
     /// Nothing happens until the stream is polled, and dropping the stream cancels the query.
-    pub fn run(
-        &self,
-        sql: String,
-        plan: LogicalPlan,
-        state: SessionState,
-        schema: SchemaRef,
-    ) -> SendableRecordBatchStream {
-        let batches = match plan {
+    pub fn run(&self, request: Request) -> SendableRecordBatchStream {
+        let schema = Arc::clone(&request.schema);
+        let batches = match request.plan {
             LogicalPlan::Explain(explain) => {
-                let (cluster, schema) =
-                    (self.driver.inspect(Scheduler::cluster).unwrap_or(ASSUMED_CLUSTER), Arc::clone(&schema));
-                let lines = async move {
-                    let planner = run::prepare(Arc::unwrap_or_clone(explain.plan), state).await?;
-                    conform(&run::off_the_event_loop(move || explain::estimated(planner, cluster)).await?, &schema)
-                };
+                let cluster = self.driver.inspect(Scheduler::cluster).unwrap_or(ASSUMED_CLUSTER);
+                let lines = run::prepare(Arc::unwrap_or_clone(explain.plan), request.state, move |plan, state| {
+                    conform(&explain::estimated(Planner::new(&plan, state)?, cluster)?, &request.schema)
+                });
                 futures::stream::once(lines).boxed()
             }
-            plan => run::run(self.clone(), sql, plan, state, Arc::clone(&schema)),
+            _ => run::run(self.clone(), request),
         };
         Box::pin(RecordBatchStreamAdapter::new(schema, batches))
     }

@@ -1,17 +1,42 @@
 //! What the scheduler remembers about queries, for the `system` tables and `EXPLAIN ANALYZE`.
+//!
+//! These are stored as JSON, so a new field needs a default and a variant keeps its name.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Duration;
 
 use collet_planner::{Exchange, Stage};
 use collet_proto::{AttemptId, NodeId, QueryId, StageId, wire};
+use serde::{Deserialize, Serialize};
 
-/// History forgets its oldest queries beyond either of these.
-const HISTORY_QUERIES: usize = 1000;
-const HISTORY_BYTES: usize = 32 << 20;
+/// How long after the Unix epoch. Within one process it never goes back.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Time(pub Duration);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+impl Time {
+    pub fn since(self, earlier: Self) -> Duration {
+        self.0.saturating_sub(earlier.0)
+    }
+
+    pub fn after(self, wait: Duration) -> Self {
+        Self(self.0.saturating_add(wait))
+    }
+}
+
+/// Why an attempt was started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Cause {
+    First,
+    Retry,
+    /// Another attempt was running on a slow executor.
+    Copy,
+    /// The task had committed, and its output was gone.
+    Recompute,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum State {
     /// Of a query: it waits for its turn, or for workers.
@@ -22,23 +47,25 @@ pub enum State {
     Cancelled,
     /// Of an attempt: it was too large, and new tasks took its place.
     Split,
+    /// Of an attempt: it was committed, and a recomputed one took its place.
+    Lost,
 }
 
 /// When something began and, unless it is running, how and when it ended.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Span {
     pub state: State,
-    started: Instant,
-    ended: Option<Instant>,
+    pub started: Time,
+    ended: Option<Time>,
 }
 
 impl Span {
-    pub fn start(now: Instant) -> Self {
+    pub fn start(now: Time) -> Self {
         Self { state: State::Running, started: now, ended: None }
     }
 
     /// The first ending stands.
-    pub fn end(&mut self, now: Instant, state: State) {
+    pub fn end(&mut self, now: Time, state: State) {
         if self.is_running() {
             (self.state, self.ended) = (state, Some(now));
         }
@@ -48,22 +75,25 @@ impl Span {
         self.state == State::Running
     }
 
-    pub fn elapsed(&self, now: Instant) -> Duration {
-        self.ended.unwrap_or(now).saturating_duration_since(self.started)
+    pub fn elapsed(&self, now: Time) -> Duration {
+        self.ended.unwrap_or(now).since(self.started)
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct QueryRecord {
     pub id: QueryId,
+    pub user: String,
     pub sql: String,
-    pub started_at: SystemTime,
     pub span: Span,
     pub error: Option<String>,
+    /// How often it started over, and how many of its stages came from the journal.
+    pub restarts: u32,
+    pub resumed_stages: u32,
     pub stages: Vec<StageRecord>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StageRecord {
     pub id: StageId,
     pub exchange: Exchange,
@@ -75,16 +105,17 @@ pub struct StageRecord {
     pub attempts: Vec<AttemptRecord>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AttemptRecord {
     pub id: AttemptId,
     pub executor: NodeId,
+    pub cause: Cause,
     pub span: Span,
     /// Rows and bytes are zero unless the attempt was committed.
     pub counts: Counts,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Counts {
     pub rows: u64,
     pub bytes: u64,
@@ -93,17 +124,17 @@ pub struct Counts {
 
 impl QueryRecord {
     pub fn rows(&self) -> u64 {
-        self.stages.iter().filter(|stage| stage.exchange == Exchange::Result).map(|stage| stage.counts().rows).sum()
+        self.stages.iter().rfind(|stage| stage.exchange == Exchange::Result).map_or(0, |stage| stage.counts().rows)
     }
 
-    fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         let stage = |stage: &StageRecord| stage.description.len() + size_of_val(stage.attempts.as_slice());
         self.sql.len() + self.stages.iter().map(stage).sum::<usize>()
     }
 }
 
 impl StageRecord {
-    pub fn new(stage: &Stage, now: Instant) -> Self {
+    pub fn new(stage: &Stage, now: Time) -> Self {
         Self {
             id: stage.id,
             exchange: stage.exchange,
@@ -127,26 +158,5 @@ impl StageRecord {
             total.work.tables_built += counts.work.tables_built;
         }
         total
-    }
-}
-
-/// The most recent queries that have ended.
-#[derive(Default)]
-pub struct History {
-    records: VecDeque<Arc<QueryRecord>>,
-    bytes: usize,
-}
-
-impl History {
-    pub fn push(&mut self, record: Arc<QueryRecord>) {
-        self.bytes += record.bytes();
-        self.records.push_back(record);
-        while self.records.len() > HISTORY_QUERIES || self.bytes > HISTORY_BYTES {
-            self.bytes -= self.records.pop_front().map_or(0, |oldest| oldest.bytes());
-        }
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &Arc<QueryRecord>> {
-        self.records.iter()
     }
 }

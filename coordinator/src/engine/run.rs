@@ -1,14 +1,12 @@
 //! Takes one query from its logical plan to its last row: plans when the scheduler asks, and fetches the result.
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use collet_operators::{classify, conform};
 use collet_planner::{Cluster, Exchange, Planner, Settings, Slot, collet_table, work_table};
-use collet_proto::{QueryId, StageId, TaskError};
+use collet_proto::{QueryId, TaskError};
 use datafusion::common::tree_node::{Transformed, TreeNodeRecursion};
 use datafusion::common::{DataFusionError, Result};
 use datafusion::datasource::memory::MemorySourceConfig;
@@ -18,10 +16,10 @@ use datafusion::functions_table::generate_series::GenerateSeriesTable;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::scheduler::{Event, Failure, Notice, Piece, Sealed};
-use super::{Engine, explain};
+use super::planning::Planning;
+use super::scheduler::{Event, Failure, Notice, Piece, Plan, Sealed, Terms};
+use super::{Engine, Request, explain};
 
 /// `system.queries` keeps this much of a query's text.
 const RECORDED_SQL_BYTES: usize = 16 << 10;
@@ -32,7 +30,7 @@ type Batches = BoxStream<'static, Result<RecordBatch>>;
 struct Run {
     engine: Engine,
     id: QueryId,
-    schemas: HashMap<StageId, SchemaRef>,
+    /// The columns of the last stage, once that has been planned.
     result: Option<SchemaRef>,
 }
 
@@ -48,46 +46,58 @@ impl From<Failure> for DataFusionError {
     }
 }
 
-pub(super) fn run(
-    engine: Engine,
-    mut sql: String,
-    plan: LogicalPlan,
-    state: SessionState,
-    schema: SchemaRef,
-) -> Batches {
+pub(super) fn run(engine: Engine, Request { user, mut sql, plan, state, schema, journal }: Request) -> Batches {
     sql.truncate(sql.floor_char_boundary(RECORDED_SQL_BYTES));
     let (plan, analyze) = match plan {
         LogicalPlan::Analyze(analyze) => (Arc::unwrap_or_clone(analyze.input), true),
         plan => (plan, false),
     };
     Box::pin(async_stream::try_stream! {
-        let (id, driver) = (QueryId::random(), engine.driver.clone());
+        let (mut id, mut terms) = (QueryId::random(), Terms { user, ..Settings::of(&state).into() });
+        if let Some(journal) = &journal {
+            journal.write_head();
+            (id, terms.earlier_lives) = (journal.head.query, journal.head.earlier_lives);
+            (terms.is_journalled, terms.awaited_nodes) = (true, journal.addresses());
+        }
+        let driver = engine.driver.clone();
         let mut notices = driver.subscribe(id);
-        let mut run = Run { engine, id, schemas: HashMap::new(), result: None };
-        driver.handle(Event::Submitted { query: id, sql, at: SystemTime::now(), terms: Settings::of(&state).into() });
-        let mut planner = run.check(prepare(plan, state).await)?;
+        let mut run = Run { engine, id, result: None };
+        driver.handle(Event::Submitted(id, sql, terms));
+        let mut planning = run.check(prepare(plan, state, |plan, state| Planning::new(plan, state, journal)).await)?;
         while let Some(notice) = notices.recv().await {
             match notice {
-                Notice::Plan { epoch, cluster, sealed } => {
-                    let planned = run.plan(planner, epoch, cluster, sealed).await;
-                    planner = run.check(planned)?;
+                Notice::StartOver => {
+                    planning = run.check(off_the_event_loop(|| planning.start_over().map(|()| planning)).await)?;
                 }
-                Notice::Rows(piece) => {
-                    if let Some(stored) = run.result.as_ref().filter(|_| !analyze) {
-                        let mut batches = run.fetch(piece, stored);
-                        while let Some(batch) = batches.next().await {
-                            let batch = batch.map_err(|error| earlier_failure(&mut notices).map_or(error, Into::into));
-                            yield run.check(batch.and_then(|batch| conform(&batch, &schema)))?;
+                Notice::Plan { epoch, cluster, sealed } => {
+                    let planned = run.plan(planning, epoch, cluster, sealed).await;
+                    planning = run.check(planned)?;
+                }
+                Notice::Rows(piece, sent) => {
+                    let (mut outcome, mut read) = (Event::Consumed(id), 0);
+                    let mut batches = match run.result.as_ref().filter(|_| !analyze) {
+                        Some(stored) => run.fetch(piece, stored),
+                        None => stream::empty().boxed(),
+                    };
+                    while let Some(batch) = batches.next().await {
+                        let batch = match batch {
+                            Ok(batch) => batch,
+                            Err(error) => {
+                                outcome = Event::Unread(id, classify(&error), sent.max(read));
+                                break;
+                            }
+                        };
+                        let (rows, skipped) = (batch.num_rows(), sent.saturating_sub(read) as usize);
+                        read += rows as u64;
+                        if skipped < rows {
+                            yield run.check(conform(&batch.slice(skipped, rows - skipped), &schema))?;
                         }
                     }
-                    driver.handle(Event::Consumed(id));
+                    driver.handle(outcome);
                 }
-                Notice::Ended(outcome) => {
-                    let record = outcome?;
-                    if analyze {
-                        yield conform(&explain::analyzed(&record)?, &schema)?;
-                    }
-                }
+                Notice::Ended(_, Some(failure)) => Err(failure)?,
+                Notice::Ended(record, None) if analyze => yield conform(&explain::analyzed(&record)?, &schema)?,
+                Notice::Ended(_, None) => {}
             }
         }
     })
@@ -101,39 +111,28 @@ impl Run {
 
     async fn plan(
         &mut self,
-        mut planner: Planner,
+        mut planning: Planning,
         epoch: u32,
         cluster: Cluster,
         sealed: Vec<Sealed>,
-    ) -> Result<Planner> {
-        let mut finished = Vec::new();
-        for Sealed { stage, output, pieces } in sealed {
-            let mut rows = Vec::new();
-            for piece in pieces {
-                rows.extend(self.fetch(piece, &self.schemas[&stage]).try_collect::<Vec<_>>().await?);
-            }
-            finished.push((stage, output, rows));
-        }
-        let (mut planner, stages) = off_the_event_loop(move || {
-            for (stage, output, rows) in finished {
-                match output {
-                    Ok(output) => planner.finish(stage, Some(output), &rows)?,
-                    Err(_) if planner.take_back(stage)? => {}
-                    Err(error) => return Err(Failure::Task(error).into()),
+    ) -> Result<Planning> {
+        let mut with_rows = Vec::new();
+        for mut sealed in sealed {
+            let pieces = stream::iter(std::mem::take(&mut sealed.pieces));
+            match pieces.flat_map(|piece| self.fetch(piece, &planning.schemas[&sealed.stage])).try_collect().await {
+                Ok(rows) => with_rows.push((sealed, rows)),
+                Err(error) => {
+                    self.engine.driver.handle(Event::Unread(self.id, classify(&error), 0));
+                    return Ok(planning);
                 }
             }
-            let stages = planner.next_stages(cluster)?;
-            Ok((planner, stages))
-        })
-        .await?;
-        for stage in &stages {
-            self.schemas.insert(stage.id, Arc::clone(&stage.schema));
-            if stage.exchange == Exchange::Result {
-                self.result = Some(Arc::clone(&stage.schema));
-            }
         }
-        self.engine.driver.handle(Event::Planned { query: self.id, epoch, stages, unneeded: planner.take_unneeded() });
-        Ok(planner)
+        let (plan, planning) = off_the_event_loop(move || Ok((planning.next(cluster, with_rows)?, planning))).await?;
+        if let Some(last) = plan.stages.iter().rfind(|stage| stage.exchange == Exchange::Result) {
+            self.result = Some(Arc::clone(&last.schema));
+        }
+        self.engine.driver.handle(Event::Planned(self.id, Plan { epoch, ..plan }));
+        Ok(planning)
     }
 
     fn fetch(&self, piece: Piece, schema: &SchemaRef) -> Batches {
@@ -152,21 +151,19 @@ impl Run {
     }
 }
 
-/// A query that fails releases its output at once. A read of it then fails too, and must not hide the cause.
-fn earlier_failure(notices: &mut UnboundedReceiver<Notice>) -> Option<Failure> {
-    let mut queued = std::iter::from_fn(|| notices.try_recv().ok());
-    queued.find_map(|notice| if let Notice::Ended(outcome) = notice { outcome.err() } else { None })
-}
-
-/// Optimises a plan, and makes a planner for it.
-pub(super) async fn prepare(plan: LogicalPlan, state: SessionState) -> Result<Planner> {
+/// Optimises a plan, and goes on with `then` on the same thread.
+pub(super) async fn prepare<T: Send + 'static>(
+    plan: LogicalPlan,
+    state: SessionState,
+    then: impl FnOnce(LogicalPlan, SessionState) -> Result<T> + Send + 'static,
+) -> Result<T> {
     let runtime = tokio::runtime::Handle::current();
     off_the_event_loop(move || {
         let plan = Planner::optimize(&plan, &state)?.transform_down_with_subqueries(|node| match is_local(&node) {
             true => Ok(Transformed::new(runtime.block_on(snapshot(&node, &state))?, true, TreeNodeRecursion::Jump)),
             false => Ok(Transformed::no(node)),
         })?;
-        Planner::new(&plan.data, state)
+        then(plan.data, state)
     })
     .await
 }
@@ -190,9 +187,7 @@ async fn snapshot(leaf: &LogicalPlan, state: &SessionState) -> Result<LogicalPla
 }
 
 /// Planning can take long enough to delay heartbeats. A panic in it fails only its query.
-pub(super) async fn off_the_event_loop<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
+async fn off_the_event_loop<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     let panicked = |error| Failure::Task(TaskError::Bug(format!("planning failed: {error}")));
     tokio::task::spawn_blocking(work).await.map_err(panicked)?
 }

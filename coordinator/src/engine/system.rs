@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::{Instant, UNIX_EPOCH};
 
 use arrow::array::{ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray, TimestampMillisecondArray};
 use async_trait::async_trait;
@@ -10,9 +9,9 @@ use collet_proto::wire::Role;
 use datafusion::catalog::{MemTable, SchemaProvider, TableProvider};
 use datafusion::common::Result;
 
-use super::driver::Driver;
+use super::driver::{self, Driver};
 use super::records::{Counts, QueryRecord, Span};
-use super::scheduler::Scheduler;
+use super::scheduler::{Node, Scheduler};
 
 const TABLES: [&str; 4] = ["nodes", "queries", "stages", "tasks"];
 
@@ -37,7 +36,7 @@ impl SchemaProvider for SystemSchema {
     }
 
     async fn table(&self, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
-        let records = || self.0.inspect(Scheduler::records);
+        let records = || self.0.records();
         let columns = match name {
             "nodes" => nodes(&self.0),
             "queries" => queries(&records()),
@@ -60,6 +59,7 @@ pub(super) fn role(role: Role) -> &'static str {
 
 fn nodes(driver: &Driver) -> Columns {
     let rows = driver.inspect(Scheduler::nodes);
+    let speed = |node: &Node| (node.hello.role() == Role::Executor).then(|| node.pace.speed());
     vec![
         ("node_id", numbers(&rows, |(id, _)| id.0.into())),
         ("role", texts(&rows, |(_, node)| role(node.hello.role()))),
@@ -70,12 +70,13 @@ fn nodes(driver: &Driver) -> Columns {
         ("memory_bytes", numbers(&rows, |(_, node)| node.usage.memory_bytes)),
         ("spill_bytes", numbers(&rows, |(_, node)| node.usage.spill_bytes)),
         ("spill_files", numbers(&rows, |(_, node)| node.usage.spill_files)),
+        ("state", texts(&rows, |(_, node)| node.state())),
+        ("speed", Arc::new(rows.iter().map(|(_, node)| speed(node)).collect::<Float64Array>())),
     ]
 }
 
 fn queries(rows: &[Arc<QueryRecord>]) -> Columns {
-    let millis =
-        |query: &Arc<QueryRecord>| query.started_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64;
+    let millis = |query: &Arc<QueryRecord>| query.span.started.0.as_millis() as i64;
     vec![
         ("query_id", texts(rows, |query| query.id.to_string())),
         ("state", texts(rows, |query| state(query.span))),
@@ -88,6 +89,9 @@ fn queries(rows: &[Arc<QueryRecord>]) -> Columns {
         ("stages", numbers(rows, |query| query.stages.len() as u64)),
         ("rows", numbers(rows, |query| query.rows())),
         ("error", Arc::new(rows.iter().map(|query| query.error.as_deref()).collect::<StringArray>())),
+        ("user", texts(rows, |query| &query.user)),
+        ("restarts", numbers(rows, |query| query.restarts.into())),
+        ("resumed_stages", numbers(rows, |query| query.resumed_stages.into())),
     ]
 }
 
@@ -118,6 +122,7 @@ fn tasks(queries: &[Arc<QueryRecord>]) -> Columns {
     ];
     columns.extend(counts(&rows.iter().map(|attempt| attempt.counts).collect::<Vec<_>>()));
     columns.push(("elapsed_ms", elapsed(&rows, |attempt| attempt.span)));
+    columns.push(("cause", texts(&rows, |attempt| <&str>::from(attempt.cause))));
     columns
 }
 
@@ -140,7 +145,7 @@ fn state(span: Span) -> &'static str {
 }
 
 fn elapsed<R>(rows: &[R], span: impl Fn(&R) -> Span) -> ArrayRef {
-    let now = Instant::now();
+    let now = driver::now();
     Arc::new(Float64Array::from_iter_values(rows.iter().map(|row| span(row).elapsed(now).as_secs_f64() * 1e3)))
 }
 

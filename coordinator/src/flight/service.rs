@@ -16,16 +16,19 @@ use arrow_flight::{
     Action, ActionType, Criteria, Empty, FlightData, FlightDescriptor, FlightEndpoint, FlightInfo, HandshakeRequest,
     HandshakeResponse, IpcMessage, PollInfo, PutResult, SchemaAsIpc, SchemaResult, Ticket,
 };
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD_NO_PAD;
 use bytes::Bytes;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use prost::Message;
-use tonic::metadata::MetadataValue;
+use tonic::metadata::{MetadataMap, MetadataValue};
 use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::messages::{CloseSessionResult, Prepared, sql_info};
 use super::tickets::{LIFETIME, Tickets};
 use super::wire;
+use crate::engine::Journal;
 use crate::{Error, Query, Session};
 
 const CREATE_PREPARED: &str = "CreatePreparedStatement";
@@ -34,12 +37,19 @@ const CLOSE_SESSION: &str = "CloseSession";
 
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
+/// What a ticket stands for.
+pub enum Unread {
+    Planned(Box<Query>),
+    /// An earlier coordinator stopped while it ran the query.
+    Interrupted(Box<Journal>),
+}
+
 pub struct Service {
-    tickets: Arc<Mutex<Tickets<Query>>>,
+    tickets: Arc<Mutex<Tickets<Unread>>>,
 }
 
 impl Service {
-    pub fn new(tickets: Arc<Mutex<Tickets<Query>>>) -> Self {
+    pub fn new(tickets: Arc<Mutex<Tickets<Unread>>>) -> Self {
         Self { tickets }
     }
 
@@ -47,20 +57,27 @@ impl Service {
     /// its DoGet or never send one. Its ticket holds no handle.
     async fn execute(&self, session: &Session, sql: String) -> Result<(SchemaRef, Any), Status> {
         let (schema, statement_handle) = match session.execute(sql).await? {
-            Some(query) => (wire::schema(&query.schema()), self.tickets.lock().issue(Instant::now(), query)),
+            Some(query) => (
+                wire::schema(&query.schema()),
+                self.tickets.lock().issue(Instant::now(), Unread::Planned(Box::new(query))),
+            ),
             None => (Arc::new(Schema::empty()), Bytes::new()),
         };
         Ok((schema, TicketStatementQuery { statement_handle }.as_any()))
     }
 
-    fn fetch(&self, handle: &[u8]) -> Result<Replies<FlightData>, Status> {
+    async fn fetch(&self, session: &Session, handle: Bytes) -> Result<Replies<FlightData>, Status> {
         if handle.is_empty() {
             return Ok(single_batch(RecordBatch::new_empty(Arc::new(Schema::empty()))));
         }
-        let query = self.tickets.lock().redeem(handle).ok_or_else(|| {
+        let unread = self.tickets.lock().redeem(&handle).ok_or_else(|| {
             let minutes = LIFETIME.as_secs() / 60;
             Status::not_found(format!("a ticket can be read once, within {minutes} minutes; run the query again"))
         })?;
+        let query = match unread {
+            Unread::Planned(query) => query.journalled(handle),
+            Unread::Interrupted(journal) => session.resume(*journal).await?,
+        };
         let schema = wire::schema(&query.schema());
         Ok(wire::encode(Arc::clone(&schema), wire::convert(schema, query.run())))
     }
@@ -79,8 +96,11 @@ impl FlightService for Service {
     /// There is no authentication, but a driver that was given a user name fails unless it gets a token.
     async fn handshake(
         &self,
-        _: Request<Streaming<HandshakeRequest>>,
+        request: Request<Streaming<HandshakeRequest>>,
     ) -> Result<Response<Self::HandshakeStream>, Status> {
+        if let Some(user) = basic_user(request.metadata()) {
+            session(&request)?.set_user(user);
+        }
         let mut response = reply([HandshakeResponse { protocol_version: 0, payload: Bytes::from("anonymous") }]);
         response.metadata_mut().insert("authorization", MetadataValue::from_static("Bearer anonymous"));
         Ok(response)
@@ -103,7 +123,7 @@ impl FlightService for Service {
 
     async fn do_get(&self, request: Request<Ticket>) -> Result<Response<Self::DoGetStream>, Status> {
         Ok(Response::new(match command(&request.get_ref().ticket)? {
-            Command::TicketStatementQuery(ticket) => self.fetch(&ticket.statement_handle)?,
+            Command::TicketStatementQuery(ticket) => self.fetch(&session(&request)?, ticket.statement_handle).await?,
             Command::CommandGetSqlInfo(request) => single_batch(sql_info(request)?),
             other => return Err(unsupported_command(&other)),
         }))
@@ -183,6 +203,13 @@ async fn prepare(session: &Session, request: ActionCreatePreparedStatementReques
     let IpcMessage(dataset_schema) = SchemaAsIpc::new(&schema, &IpcWriteOptions::default()).try_into()?;
     let prepared = Prepared { handle: request.query.into(), dataset_schema, is_update: Some(columns.is_none()) };
     Ok(prepared.into_any().encode_to_vec())
+}
+
+/// Some drivers pad their Base64 and some do not.
+fn basic_user(headers: &MetadataMap) -> Option<String> {
+    let encoded = headers.get("authorization")?.to_str().ok()?.strip_prefix("Basic ")?.trim_end_matches('=');
+    let credentials = String::from_utf8(BASE64_STANDARD_NO_PAD.decode(encoded).ok()?).ok()?;
+    Some(credentials.split_once(':')?.0.to_owned())
 }
 
 fn prepared_sql(handle: &[u8]) -> Result<String, Status> {

@@ -34,6 +34,12 @@ impl<T> Tickets<T> {
         ticket
     }
 
+    /// Takes on a ticket that an earlier server issued.
+    pub fn honour(&mut self, now: Instant, ticket: Bytes, value: T) {
+        self.issued = self.issued.max(ticket.first_chunk().map_or(0, |&serial| u64::from_be_bytes(serial)));
+        self.unread.insert(ticket, (now + LIFETIME, value));
+    }
+
     /// A ticket works once.
     pub fn redeem(&mut self, ticket: &[u8]) -> Option<T> {
         self.unread.remove(ticket).map(|(_, value)| value)

@@ -10,9 +10,11 @@ mod settings;
 mod tables;
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use bytes::Bytes;
 use collet_storage::Storage;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlan;
@@ -27,7 +29,7 @@ use self::action::{Action, Update};
 use self::settings::Settings;
 use crate::Error;
 use crate::catalog::{Catalog, Entry, Kind};
-use crate::engine::Engine;
+use crate::engine::{Engine, Journal, Origin, Request};
 
 /// Planning recurses over syntax trees as deep as `parse` allows, and not all of that code guards its stack.
 /// Only the pages that are touched take memory.
@@ -50,12 +52,14 @@ pub(crate) struct Shared {
 pub struct Session {
     shared: Arc<Shared>,
     settings: Arc<Mutex<Settings>>,
+    user: Arc<Mutex<String>>,
 }
 
 /// A planned query, with its files and its start time fixed. It holds nothing on the workers until it runs.
 pub struct Query {
     engine: Engine,
-    sql: String,
+    origin: Origin,
+    journal: Option<Journal>,
     plan: LogicalPlan,
     state: SessionState,
     schema: SchemaRef,
@@ -70,7 +74,7 @@ impl Shared {
 
 impl Session {
     pub(crate) fn new(shared: Arc<Shared>) -> Self {
-        Self { settings: Arc::new(Mutex::new(shared.defaults.clone())), shared }
+        Self { settings: Arc::new(Mutex::new(shared.defaults.clone())), user: Arc::default(), shared }
     }
 
     /// Plans a query and returns it unstarted. Any other statement is carried out before this returns `None`.
@@ -89,6 +93,23 @@ impl Session {
             Action::Update(_) => Ok(None),
         })
         .await
+    }
+
+    /// Plans again, as its own session did, a query that an earlier coordinator was running.
+    pub(crate) async fn resume(&self, journal: Journal) -> Result<Query, Error> {
+        self.off_runtime(async move |session| {
+            let origin = journal.head.origin.clone();
+            let settings = session.shared.defaults.with_changes(origin.settings.clone())?;
+            match session.plan_as(origin, &settings).await? {
+                Action::Query(query) => Ok(Query { journal: Some(journal), ..*query }),
+                _ => Err(Error::new(Code::Internal, "the ticket's statement is not a query")),
+            }
+        })
+        .await
+    }
+
+    pub(crate) fn set_user(&self, user: String) {
+        *self.user.lock() = user;
     }
 
     /// Forgets every `SET`.
@@ -116,13 +137,24 @@ impl Session {
     }
 
     async fn plan(&self, sql: String) -> Result<Action, Error> {
-        let settings = self.settings.lock().clone();
-        let (plan, state) = resolve::plan(&self.shared, &settings, &sql).await?;
-        if let Some(update) = action::classify(&plan, &sql, &settings)? {
+        let (settings, user) = (self.settings.lock().clone(), self.user.lock().clone());
+        self.plan_as(Origin { user, sql, settings: settings.changes(), started: SystemTime::now() }, &settings).await
+    }
+
+    async fn plan_as(&self, origin: Origin, settings: &Settings) -> Result<Action, Error> {
+        let (plan, state) = resolve::plan(&self.shared, settings, &origin.sql, origin.started).await?;
+        if let Some(update) = action::classify(&plan, &origin.sql, settings)? {
             return Ok(Action::Update(update));
         }
         let schema = action::promised_schema(Engine::result_schema(&plan, &state)?.as_ref())?;
-        Ok(Action::Query(Box::new(Query { engine: self.shared.engine.clone(), sql, plan, state, schema })))
+        Ok(Action::Query(Box::new(Query {
+            engine: self.shared.engine.clone(),
+            origin,
+            journal: None,
+            plan,
+            state,
+            schema,
+        })))
     }
 
     async fn apply(&self, update: Update) -> Result<(), Error> {
@@ -151,9 +183,15 @@ impl Query {
         Arc::clone(&self.schema)
     }
 
+    /// Lets a later coordinator take the query up, for a client that presents `ticket` again.
+    pub(crate) fn journalled(self, ticket: Bytes) -> Self {
+        Self { journal: self.engine.journal(ticket, &self.origin), ..self }
+    }
+
     /// The query starts when the stream is first polled, and is cancelled when the stream is dropped.
     pub fn run(self) -> BoxStream<'static, Result<RecordBatch, Error>> {
-        self.engine.run(self.sql, self.plan, self.state, self.schema).map_err(Error::from).boxed()
+        let Self { engine, origin: Origin { user, sql, .. }, journal, plan, state, schema } = self;
+        engine.run(Request { user, sql, plan, state, schema, journal }).map_err(Error::from).boxed()
     }
 }
 

@@ -4,6 +4,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use datafusion::catalog::TableProvider;
 use datafusion::common::TableReference;
@@ -29,8 +30,13 @@ use crate::catalog::{Entry, View};
 const MAX_VIEW_DEPTH: usize = 64;
 
 /// The plan of `sql`, not yet optimised, and the state to run it with.
-pub async fn plan(shared: &Arc<Shared>, settings: &Settings, sql: &str) -> Result<(LogicalPlan, SessionState), Error> {
-    let Planned { plan, state, .. } = Resolver::new(shared, settings).plan(sql, settings, &[]).await?;
+pub async fn plan(
+    shared: &Arc<Shared>,
+    settings: &Settings,
+    sql: &str,
+    started: SystemTime,
+) -> Result<(LogicalPlan, SessionState), Error> {
+    let Planned { plan, state, .. } = Resolver::new(shared, settings, started).plan(sql, settings, &[]).await?;
     Ok((plan, state))
 }
 
@@ -40,7 +46,7 @@ pub async fn open(
     settings: &Settings,
     name: &str,
 ) -> Result<Option<Arc<dyn TableProvider>>, Error> {
-    Ok(Resolver::new(shared, settings).open(name, settings, &[]).await?.map(|opened| opened.table))
+    Ok(Resolver::new(shared, settings, SystemTime::now()).open(name, settings, &[]).await?.map(|opened| opened.table))
 }
 
 struct Resolver<'a> {
@@ -64,9 +70,10 @@ struct Planned {
 }
 
 impl<'a> Resolver<'a> {
-    fn new(shared: &'a Arc<Shared>, settings: &Settings) -> Self {
+    fn new(shared: &'a Arc<Shared>, settings: &Settings, started: SystemTime) -> Self {
         let mut state = settings.state().clone();
         state.mark_start_execution();
+        state.execution_props_mut().query_execution_start_time = Some(started.into());
         Self { shared, execution: state.execution_props().clone(), opened: Mutex::default() }
     }
 

@@ -61,6 +61,10 @@ impl Settings {
         Ok(())
     }
 
+    pub fn changes(&self) -> Vec<(String, String)> {
+        self.changes.clone()
+    }
+
     /// The changes that decide what a piece of SQL means. A view keeps its author's.
     pub fn for_reading_sql(&self) -> Vec<(String, String)> {
         self.changes_except(|name| !affects_reading(name))
@@ -90,7 +94,7 @@ impl Settings {
         self.changes.iter().filter(|(name, _)| !unwanted(name)).cloned().collect()
     }
 
-    fn with_changes(&self, changes: Vec<(String, String)>) -> Result<Self, Error> {
+    pub fn with_changes(&self, changes: Vec<(String, String)>) -> Result<Self, Error> {
         let mut config = self.defaults.config().clone();
         for (name, value) in &changes {
             config.options_mut().set(name, value)?;

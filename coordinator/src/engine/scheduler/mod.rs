@@ -5,69 +5,81 @@
 //!
 //! # Invariants
 //!
-//! - A task commits at most one attempt, and readers see only that attempt.
+//! - A task commits one attempt, and readers see only that. A recomputed attempt takes its place only if it is the
+//!   same to the byte, or if nothing has seen the first.
 //! - A report or a plan may arrive late or twice. Neither changes a query's result.
 //! - However a query ends, every worker is told to release it.
+//! - An event costs time for each query, but not for each task or executor, except when a stage ends, a worker
+//!   comes or goes, or the clock ticks.
 
 mod explosion;
+mod launch;
+mod manifest;
 mod nodes;
+mod pace;
 mod query;
+mod repair;
+mod reports;
 mod sharing;
 #[cfg(test)]
 mod simulation;
+mod speculation;
 mod stage;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Duration;
 
-use collet_planner::{Cluster, Exchange, Stage};
+use collet_planner::{Cluster, Stage};
 use collet_proto::wire::{self, Role, to_worker::Message};
-use collet_proto::{AttemptId, NodeId, QueryId, Scope, StageId, TaskError, TaskId};
+use collet_proto::{AttemptId, NodeId, QueryId, Scope, StageId, TaskError};
 
+pub use self::manifest::Piece;
 pub use self::nodes::Node;
 use self::nodes::Nodes;
 use self::query::Query;
 pub use self::query::Sealed;
+use self::sharing::Share;
 pub use self::sharing::Terms;
-pub use self::stage::Piece;
+pub use self::stage::Checkpoint;
 use self::stage::StageRun;
-use super::records::{History, QueryRecord, Span, State};
+pub use super::records::Time;
+use super::records::{QueryRecord, State};
 
-/// A task that has been lost this often is probably what kills its executors.
-const MOST_ATTEMPTS: u32 = 4;
+/// How often [`Event::TimePassed`] is due. Only timeouts and the search for stragglers depend on it.
+pub const TICK: Duration = Duration::from_millis(20);
 
 #[derive(Debug)]
 pub enum Event {
     Joined(NodeId, wire::Hello),
     Heartbeat(NodeId, wire::Usage),
+    Progress(NodeId, wire::Progress),
     Draining(NodeId),
     Left(NodeId),
-    Reported {
-        executor: NodeId,
-        attempt: AttemptId,
-        outcome: Result<wire::Output, TaskError>,
-    },
-    Submitted {
-        query: QueryId,
-        sql: String,
-        at: SystemTime,
-        terms: Terms,
-    },
+    Reported(NodeId, wire::Report),
+    /// A query of an earlier coordinator, whose output is to be kept until then, in case its client comes back.
+    Dormant(QueryId, Time),
+    Submitted(QueryId, String, Terms),
     /// The answer to [`Notice::Plan`].
-    Planned {
-        query: QueryId,
-        epoch: u32,
-        stages: Vec<Stage>,
-        unneeded: Vec<StageId>,
-    },
+    Planned(QueryId, Plan),
     /// The client has read a [`Notice::Rows`] to its end.
     Consumed(QueryId),
+    /// A [`Piece`] could not be read, after this many of its rows had gone to the client.
+    Unread(QueryId, TaskError, u64),
     Failed(QueryId, Failure),
     Cancelled(QueryId),
     TimePassed,
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub epoch: u32,
+    pub stages: Vec<Stage>,
+    pub unneeded: Vec<StageId>,
+    /// Those of `stages` that an earlier coordinator sealed.
+    pub resumed: BTreeMap<StageId, Checkpoint>,
 }
 
 #[derive(Debug)]
@@ -80,14 +92,16 @@ pub enum Action {
 /// What the scheduler tells the part of the coordinator that plans one query and talks to its client.
 #[derive(Debug)]
 pub enum Notice {
+    /// Every stage so far is void. The next [`Notice::Plan`] is for the whole query.
+    StartOver,
     Plan {
         epoch: u32,
         cluster: Cluster,
         sealed: Vec<Sealed>,
     },
-    /// The next part of the result.
-    Rows(Piece),
-    Ended(Result<Arc<QueryRecord>, Failure>),
+    /// The next part of the result, and how many of its rows the client has had already.
+    Rows(Piece, u64),
+    Ended(Arc<QueryRecord>, Option<Failure>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -98,9 +112,13 @@ pub enum Failure {
     NoExecutor(u64),
     #[error("no shuffle node has joined the cluster after {0} s; start one with `collet shuffle --coordinator URL`")]
     NoShuffleNode(u64),
-    #[error("the shuffle node at {0} was lost with data that this query needs; run the query again")]
-    ShuffleNodeLost(String),
-    #[error("a task was lost {MOST_ATTEMPTS} times, last with the worker at {0}; see that worker's log")]
+    #[error(
+        "shuffle output was lost after rows had been sent, and it cannot be made the same again; run the query again"
+    )]
+    Unrepeatable,
+    #[error("shuffle output kept being lost; see the shuffle nodes' logs, or SET collet.shuffle_replicas = 2")]
+    KeptLosingOutput,
+    #[error("a task kept being lost, last with the executor at {0}; see that executor's log")]
     KeptLosing(String),
     #[error("the query took longer than collet.timeout, which is {0:?}")]
     TimedOut(Duration),
@@ -112,226 +130,137 @@ pub enum Failure {
 pub struct Scheduler {
     nodes: Nodes,
     queries: BTreeMap<QueryId, Query>,
-    history: History,
-    /// The time of the last turn that a query took. See [`Query::next_turn`].
-    turn: u64,
+    dormant: BTreeMap<QueryId, Time>,
+    users: BTreeMap<String, Share>,
+    /// The times of the last turns that a user and a query took. See [`Share::next_turn`].
+    user_turn: u64,
+    query_turn: u64,
+    /// By affinity, the executor that last ran such a task.
+    homes: HashMap<u64, NodeId>,
+    /// The time spent on copies that lost, less what other work has earned since.
+    wasted: Duration,
     actions: Vec<Action>,
 }
 
 impl Scheduler {
     #[must_use]
-    pub fn step(&mut self, now: Instant, event: Event) -> Vec<Action> {
+    pub fn step(&mut self, now: Time, event: Event) -> Vec<Action> {
         match event {
-            Event::Joined(id, hello) => {
-                let node = Node {
-                    hello,
-                    usage: wire::Usage::default(),
-                    running: [].into(),
-                    alone: None,
-                    draining: false,
-                    last_heard: now,
-                };
-                self.nodes.all.insert(id, node);
-            }
-            Event::Heartbeat(id, usage) => {
-                self.nodes.all.entry(id).and_modify(|node| (node.usage, node.last_heard) = (usage, now));
-            }
-            Event::Draining(id) => _ = self.nodes.all.entry(id).and_modify(|node| node.draining = true),
+            Event::Joined(id, hello) => self.join(now, id, hello),
+            Event::Heartbeat(id, usage) => return self.take_heartbeat(now, id, usage),
+            Event::Progress(id, progress) => return self.take_progress(now, id, &progress),
+            Event::Draining(id) => self.nodes.change_standing(now, id, |node| node.draining = true),
             Event::Left(node) => self.lose(now, node),
-            Event::Reported { executor, attempt, outcome } => self.take_report(now, executor, attempt, outcome),
-            Event::Submitted { query: id, sql, at, terms } => {
-                let record =
-                    QueryRecord { id, sql, started_at: at, span: Span::start(now), error: None, stages: Vec::new() };
-                self.submit(now, Query::new(record, terms));
-            }
-            Event::Planned { query, epoch, stages, unneeded } => self.take_plan(now, query, epoch, stages, &unneeded),
+            Event::Reported(executor, report) => self.take_report(now, executor, report),
+            Event::Dormant(query, until) => _ = self.dormant.insert(query, until),
+            Event::Submitted(id, sql, terms) => self.submit(now, Query::new(now, id, sql, terms)),
+            Event::Planned(query, plan) => self.take_plan(now, query, plan),
             Event::Consumed(query) => self.consume(now, query),
-            Event::Failed(query, failure) => self.end(now, query, State::Failed, Some(failure)),
+            Event::Unread(query, error, rows_sent) => self.take_unread(now, query, error, rows_sent),
+            Event::Failed(query, failure) => self.fail(now, query, failure),
             Event::Cancelled(query) => self.end(now, query, State::Cancelled, None),
             Event::TimePassed => {
                 self.nodes.silent(now).into_iter().for_each(|node| self.lose(now, node));
+                self.nodes.review(now);
+                self.dormant.retain(|_, until| *until > now);
                 self.time_out(now);
+                self.find_stragglers(now);
             }
         }
         // Handlers only change state. Starting work in one place means that none of them can forget to.
-        match self.nodes.missing() {
-            Some(role) => self.wait_for(now, role),
-            None => self.start_work(now),
-        }
+        self.start_work(now);
         self.dismiss_drained(now);
         std::mem::take(&mut self.actions)
     }
 
     pub fn nodes(&self) -> Vec<(NodeId, Node)> {
-        self.nodes.all.iter().map(|(&id, node)| (id, node.clone())).collect()
+        self.nodes.iter().map(|(id, node)| (id, node.clone())).collect()
     }
 
     pub fn cluster(&self) -> Option<Cluster> {
-        self.nodes.cluster()
+        self.nodes.cluster(false)
     }
 
-    /// Recent queries, and then the running ones.
-    pub fn records(&self) -> Vec<Arc<QueryRecord>> {
-        self.history.iter().cloned().chain(self.queries.values().map(|query| Arc::new(query.record()))).collect()
+    /// The queries that have not ended.
+    pub fn records(&self) -> impl Iterator<Item = QueryRecord> {
+        self.queries.values().map(Query::record)
     }
 
-    fn take_plan(&mut self, now: Instant, id: QueryId, epoch: u32, stages: Vec<Stage>, unneeded: &[StageId]) {
+    /// Whether the clock can wait much longer than a [`TICK`].
+    pub fn is_idle(&self) -> bool {
+        self.queries.is_empty()
+    }
+
+    fn join(&mut self, now: Time, id: NodeId, hello: wire::Hello) {
+        // Tasks know a shuffle node by its address, so it cannot be a member twice.
+        if let Some(earlier) = self.nodes.shuffle_node_at(&hello.address).filter(|_| hello.role() == Role::Shuffle) {
+            self.lose(now, earlier);
+        }
+        self.nodes.add(now, id, hello);
+    }
+
+    fn take_heartbeat(&mut self, now: Time, id: NodeId, usage: wire::Usage) -> Vec<Action> {
+        let held = usage.queries.iter().map(|&query| QueryId(query));
+        let orphans = held.filter(|query| !self.queries.contains_key(query) && !self.dormant.contains_key(query));
+        let releases = orphans.map(|query| Action::Send(id, Message::Release(Scope::Query(query).into()))).collect();
+        self.nodes.update(now, id, |node| (node.usage, node.last_heard) = (usage, now));
+        releases
+    }
+
+    fn take_plan(&mut self, now: Time, id: QueryId, Plan { epoch, stages, unneeded, mut resumed }: Plan) {
         let Some(query) = self.queries.get_mut(&id).filter(|query| query.planning && query.epoch == epoch) else {
             return;
         };
         query.planning = false;
-        query.stages.extend(stages.into_iter().map(|stage| (stage.id, StageRun::new(id, stage, now))));
-        let mut pointless = Vec::new();
-        for run in query.stages.values_mut().filter(|run| unneeded.contains(&run.stage.id)) {
-            run.released = true;
-            pointless.extend(run.end(now, State::Cancelled));
+        for stage in stages {
+            let mut run = StageRun::new(now, id, stage, query.terms.earlier_lives);
+            if let Some(checkpoint) = resumed.remove(&run.stage.id) {
+                run.resume(checkpoint, &self.nodes);
+                query.record.resumed_stages += 1;
+            }
+            query.stages.insert(run.stage.id, run);
         }
-        let stuck = query.sealed.is_empty()
-            && query.result().is_none()
-            && query.stages.values().all(|run| !run.record.span.is_running());
-        self.cancel(pointless);
-        unneeded.iter().for_each(|&stage| self.release(Role::Shuffle, Scope::Stage(id, stage)));
-        if stuck {
-            self.end(
-                now,
-                id,
-                State::Failed,
-                Some(Failure::Task(TaskError::Bug("the planner found no next stage".into()))),
-            );
+        query.stages.values_mut().filter(|run| unneeded.contains(&run.stage.id)).for_each(|run| run.released = true);
+        self.mend(now, id);
+        if self.queries.get(&id).is_some_and(Query::is_stuck) {
+            self.fail(now, id, Failure::Task(TaskError::Bug("the planner found no next stage".into())));
         }
+    }
+
+    /// Hands the next part of the result to the client, if it has finished with the last and this one is ready.
+    fn deliver(&mut self, id: QueryId) {
+        let Some(run) = self.queries.get_mut(&id).and_then(Query::result_mut) else { return };
+        let notice = run.hand_over(&self.nodes).map(|(piece, sent)| Notice::Rows(piece, sent));
+        self.actions.extend(notice.map(|notice| Action::Notify(id, notice)));
+    }
+
+    fn consume(&mut self, now: Time, id: QueryId) {
+        let Some(run) = self.queries.get_mut(&id).and_then(Query::result_mut) else { return };
+        let stored = run.consume();
+        if run.is_consumed() {
+            return self.end(now, id, State::Finished, None);
+        }
+        stored.into_iter().for_each(|attempt| self.release(Role::Shuffle, Scope::Attempt(attempt)));
+        self.deliver(id);
     }
 
     fn stage_of(&mut self, attempt: AttemptId) -> Option<&mut StageRun> {
         self.queries.get_mut(&attempt.task.query)?.stages.get_mut(&attempt.task.stage)
     }
 
-    fn take_report(
-        &mut self,
-        now: Instant,
-        executor: NodeId,
-        attempt: AttemptId,
-        outcome: Result<wire::Output, TaskError>,
-    ) {
-        if self.nodes.all.get_mut(&executor).is_some_and(|node| node.running.remove(&attempt)) {
-            self.queries.entry(attempt.task.query).and_modify(|query| query.running_tasks -= 1);
-        }
-        match (self.stage_of(attempt).and_then(|stage| stage.state_of(attempt)), outcome) {
-            (Some(State::Running), Ok(wire::Output { oversized: true, work, .. })) => {
-                self.stage_of(attempt)
-                    .into_iter()
-                    .for_each(|run| run.set_aside(now, attempt, work.unwrap_or_default()));
-                self.release(Role::Shuffle, Scope::Attempt(attempt));
-            }
-            (Some(State::Running), Ok(output)) => self.commit(now, attempt, output),
-            // No wildcard arm: whoever adds an error must decide what it means.
-            (Some(State::Running), Err(error)) => match error {
-                TaskError::Shuffle(_) | TaskError::Cancelled => self.retry(now, attempt, Failure::Task(error)),
-                TaskError::OutOfMemory(_) => self.relieve(now, attempt, error),
-                TaskError::Query(_) | TaskError::Bug(_) => {
-                    self.end(now, attempt.task.query, State::Failed, Some(Failure::Task(error)));
-                }
-            },
-            // A repeated report from the winner, whose output is in use.
-            (Some(State::Finished), _) => {}
-            (Some(State::Queued | State::Failed | State::Cancelled | State::Split) | None, _) => {
-                self.release(Role::Shuffle, Scope::Attempt(attempt))
-            }
-        }
+    fn fail(&mut self, now: Time, id: QueryId, failure: Failure) {
+        self.end(now, id, State::Failed, Some(failure));
     }
 
-    fn commit(&mut self, now: Instant, attempt: AttemptId, output: wire::Output) {
-        let (id, stage) = (attempt.task.query, attempt.task.stage);
-        let Some(query) = self.queries.get_mut(&id) else { return };
-        let Some(run) = query.stages.get_mut(&stage) else { return };
-        run.commit(now, attempt, output);
-        self.actions.extend(deliveries(id, run));
-        if !run.is_complete() {
-            return;
-        }
-        let surplus = run.end(now, State::Finished);
-        if run.stage.exchange != Exchange::Result {
-            let pieces = if run.stage.exchange.is_for_planner() { run.take_pieces() } else { Vec::new() };
-            query.sealed.push(Sealed { stage, output: Ok(run.output()), pieces });
-        }
-        self.cancel(surplus);
-        self.release(Role::Executor, Scope::Stage(id, stage));
-    }
-
-    /// An attempt ran out of memory. Its task is tried alone, and if that fails too, its stage goes back to the planner.
-    fn relieve(&mut self, now: Instant, attempt: AttemptId, error: TaskError) {
-        let TaskId { query: id, stage, index } = attempt.task;
-        let Some(run) = self.stage_of(attempt) else { return };
-        if !run.runs_alone(index) {
-            run.run_alone(index);
-            return self.retry(now, attempt, Failure::Task(error));
-        }
-        // Another plan may give rows in another order, so it cannot go on where this one left off.
-        if run.has_delivered() {
-            return self.end(now, id, State::Failed, Some(Failure::Task(error)));
-        }
-        run.abandon(now, attempt);
-        run.released = true;
-        let running = run.end(now, State::Failed);
-        self.queries
-            .entry(id)
-            .and_modify(|query| query.sealed.push(Sealed { stage, output: Err(error), pieces: Vec::new() }));
-        self.cancel(running);
-        self.release(Role::Executor, Scope::Stage(id, stage));
-        self.release(Role::Shuffle, Scope::Stage(id, stage));
-    }
-
-    /// `failure` ends the query if the task has no attempts left.
-    fn retry(&mut self, now: Instant, attempt: AttemptId, failure: Failure) {
-        let Some(run) = self.stage_of(attempt).filter(|run| run.state_of(attempt) == Some(State::Running)) else {
-            return;
-        };
-        if run.abandon(now, attempt) >= MOST_ATTEMPTS {
-            self.end(now, attempt.task.query, State::Failed, Some(failure));
-        } else {
-            self.release(Role::Shuffle, Scope::Attempt(attempt));
-        }
-    }
-
-    fn consume(&mut self, now: Instant, id: QueryId) {
-        let Some(run) = self.queries.get_mut(&id).and_then(Query::result) else { return };
-        let stored = run.consume();
-        if run.is_consumed() {
-            self.end(now, id, State::Finished, None);
-        } else if let Some((node, attempt)) = stored {
-            self.actions.push(Action::Send(node, Message::Release(Scope::Attempt(attempt).into())));
-        }
-    }
-
-    fn lose(&mut self, now: Instant, id: NodeId) {
-        let Some(node) = self.nodes.all.remove(&id) else { return };
-        self.actions.push(Action::Disconnect(id));
-        let address = node.hello.address;
-        let mut lost = Vec::from_iter(node.running);
-        for attempt in &lost {
-            self.queries.entry(attempt.task.query).and_modify(|query| query.running_tasks -= 1);
-        }
-        let writing: Vec<_> =
-            self.queries.values().flat_map(|query| query.stages.values()).flat_map(|run| run.writing_to(id)).collect();
-        lost.extend(writing.iter().map(|&(_, attempt)| attempt));
-        self.cancel(writing);
-        let ruined = self.queries.iter().filter(|(_, query)| query.stages.values().any(|run| run.depends_on(id)));
-        for query in ruined.map(|(&query, _)| query).collect::<Vec<_>>() {
-            self.end(now, query, State::Failed, Some(Failure::ShuffleNodeLost(address.clone())));
-        }
-        for attempt in lost {
-            self.retry(now, attempt, Failure::KeptLosing(address.clone()));
-        }
-    }
-
-    fn end(&mut self, now: Instant, id: QueryId, state: State, failure: Option<Failure>) {
+    fn end(&mut self, now: Time, id: QueryId, state: State, failure: Option<Failure>) {
         let Some(mut query) = self.queries.remove(&id) else { return };
-        let running = query.stages.values_mut().flat_map(|run| run.end(now, state)).collect();
+        self.sign_off(&query);
+        let running = query.stages.values_mut().flat_map(|run| run.stop(now, state)).collect();
         query.record.span.end(now, state);
         query.record.error = failure.as_ref().map(Failure::to_string);
-        let record = Arc::new(query.record());
-        self.history.push(Arc::clone(&record));
+        query.record.stages = query.stages.into_values().map(|run| run.record).collect();
         // The reader of the result must know why the query ended before it can find the rows gone.
-        self.actions.push(Action::Notify(id, Notice::Ended(failure.map_or(Ok(record), Err))));
+        self.actions.push(Action::Notify(id, Notice::Ended(Arc::new(query.record), failure)));
         self.cancel(running);
         self.release(Role::Executor, Scope::Query(id));
         self.release(Role::Shuffle, Scope::Query(id));
@@ -344,11 +273,7 @@ impl Scheduler {
     }
 
     fn release(&mut self, role: Role, scope: Scope) {
-        self.actions.extend(self.nodes.with_role(role).map(|(id, _)| Action::Send(id, Message::Release(scope.into()))));
+        let workers = self.nodes.with_role(role).iter();
+        self.actions.extend(workers.map(|&id| Action::Send(id, Message::Release(scope.into()))));
     }
-}
-
-fn deliveries(query: QueryId, run: &mut StageRun) -> impl Iterator<Item = Action> + use<> {
-    let pieces = if run.stage.exchange == Exchange::Result { run.take_pieces() } else { Vec::new() };
-    pieces.into_iter().map(move |piece| Action::Notify(query, Notice::Rows(piece)))
 }

@@ -1,338 +1,403 @@
-//! One stage's tasks, from pending to committed. The committed ones are its manifest.
+//! One stage's tasks, from pending to committed, and back again if their output is lost.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use std::time::Instant;
 
-use bytes::Bytes;
-use collet_planner::{Exchange, Output, Stage, Task};
-use collet_proto::wire::{self, shuffle_input::Producer};
-use collet_proto::{AttemptId, NodeId, QueryId, TaskId};
+use collet_planner::{Exchange, Input, Stage, Task};
+use collet_proto::{AttemptId, NodeId, QueryId, StageId, TaskId, wire};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 
+use super::Time;
 use super::explosion::PairCounts;
-use crate::engine::records::{AttemptRecord, Counts, Span, StageRecord, State};
+use super::manifest::{ALL, Commit, Manifest, Piece};
+use super::nodes::Nodes;
+use super::pace::Cost;
+use crate::engine::records::{AttemptRecord, Cause, Counts, Span, StageRecord, State};
 
-/// One task's output, as the coordinator gets at it.
-#[derive(Clone, Debug)]
-pub enum Piece {
-    Inline(Bytes),
-    Stored(wire::ShuffleInput),
-}
+/// Lost shuffle output is no fault of a task's, but there must be an end to it too.
+pub const MOST_ATTEMPTS: u32 = 20;
+/// Each coordinator that takes a query up numbers its attempts from a further multiple of this, so that they are not
+/// taken for what an earlier one left on the shuffle nodes.
+const ATTEMPTS_IN_A_LIFE: u32 = 100;
 
 pub struct StageRun {
     pub stage: Stage,
     pub record: StageRecord,
+    pub manifest: Manifest,
+    pub tasks: Vec<TaskRun>,
+    /// The stages that its tasks read.
+    pub inputs: Vec<StageId>,
+    pub cost: Cost,
+    /// The planner has no more use for it, though a recomputed task may have.
+    pub released: bool,
+    /// The shuffle nodes have been told to release it, and no task has run since.
+    pub freed: bool,
     query: QueryId,
-    tasks: Vec<TaskRun>,
+    first_attempt: u32,
+    /// The tasks that have yet to commit, or to commit again, and those of them that wait for a slot.
+    open: BTreeSet<u32>,
     pending: BTreeSet<u32>,
-    /// Totals over the committed attempts, which is all that is kept for each bucket.
-    bucket_rows: Vec<u64>,
-    bucket_bytes: Vec<u64>,
-    ranges: Vec<wire::ColumnRange>,
-    hot_keys: Vec<wire::HotKey>,
+    /// How many of the open tasks are being recomputed.
+    repairs: usize,
     pairs: PairCounts,
-    /// Tasks that passed their limit of pairs, and wait until the others have shown what is usual.
+    /// Attempts, by their place in the record, that passed their limit of pairs. They wait until other tasks have
+    /// shown what is usual.
     oversized: Vec<usize>,
+    parts: Vec<Part>,
     /// How many tasks from the first on have all committed, and their rows.
     leading: usize,
     leading_rows: u64,
-    /// How many tasks' output has gone to the client, and how many it has read to the end.
-    delivered: usize,
-    pub consumed: usize,
-    /// Its output has been released.
-    pub released: bool,
+    client: Cursor,
 }
 
-#[derive(Default)]
-struct TaskRun {
-    attempts: u32,
+#[derive(Clone, Default)]
+pub struct TaskRun {
+    pub attempts: u32,
+    /// The attempts that failed for a reason of their own or their executor's, and where the last one did.
+    pub failures: u32,
+    pub failed_on: Option<NodeId>,
     /// It ran out of memory in company, and must now have its executor to itself.
-    alone: bool,
-    /// The one attempt that is running, or that was committed.
-    current: Option<Attempt>,
+    pub alone: bool,
+    /// Its running attempts, by their place in the record.
+    live: Vec<usize>,
 }
 
-struct Attempt {
-    /// Its place in the stage's record.
-    record: usize,
-    output_node: NodeId,
-    output_address: String,
-    inline: Option<Bytes>,
-    is_stored: bool,
+/// A task that was added when another was split.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Part {
+    whole: usize,
+    rows: (u32, wire::Stripe),
+}
+
+/// How far the client has got through a result.
+#[derive(Default)]
+struct Cursor {
+    /// The task whose output is next, whether the client is reading it, and the rows of it that a broken read gave.
+    task: usize,
+    reading: bool,
+    rows_sent: u64,
+}
+
+/// All that a coordinator needs, beside the stage's plan, to take up a sealed stage.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Checkpoint {
+    record: StageRecord,
+    manifest: Manifest,
+    parts: Vec<Part>,
+    pub addresses: BTreeMap<NodeId, String>,
+}
+
+impl Checkpoint {
+    pub fn output(&self) -> collet_planner::Output {
+        self.manifest.output(self.record.tasks)
+    }
 }
 
 impl StageRun {
-    pub fn new(query: QueryId, stage: Stage, now: Instant) -> Self {
+    pub fn new(now: Time, query: QueryId, stage: Stage, earlier_lives: u32) -> Self {
+        let inputs = stage.tasks.iter().flat_map(|task| &task.inputs).filter_map(|(_, input)| match input {
+            Input::Buckets(stage, ..) | Input::Producers(stage, _) => Some(*stage),
+            Input::Splits(_) => None,
+        });
+        let open: BTreeSet<_> = (0..stage.tasks.len() as u32).collect();
         Self {
             record: StageRecord::new(&stage, now),
+            manifest: Manifest::new(stage.id, stage.buckets),
+            tasks: vec![TaskRun::default(); stage.tasks.len()],
+            inputs: inputs.sorted().dedup().collect(),
+            cost: Cost::default(),
+            released: false,
+            freed: false,
             query,
-            tasks: stage.tasks.iter().map(|_| TaskRun::default()).collect(),
-            pending: (0..stage.tasks.len() as u32).collect(),
-            bucket_rows: Vec::new(),
-            bucket_bytes: Vec::new(),
-            ranges: Vec::new(),
-            hot_keys: Vec::new(),
+            first_attempt: earlier_lives * ATTEMPTS_IN_A_LIFE,
+            pending: open.clone(),
+            open,
+            repairs: 0,
             pairs: PairCounts::default(),
             oversized: Vec::new(),
+            parts: Vec::new(),
             leading: 0,
             leading_rows: 0,
-            delivered: 0,
-            consumed: 0,
-            released: false,
+            client: Cursor::default(),
             stage,
         }
+    }
+
+    pub fn checkpoint(&self, nodes: &Nodes) -> Checkpoint {
+        let (record, manifest, parts) = (self.record.clone(), self.manifest.clone(), self.parts.clone());
+        Checkpoint { addresses: manifest.addresses(nodes), record, manifest, parts }
+    }
+
+    pub fn resume(&mut self, Checkpoint { record, mut manifest, parts, addresses }: Checkpoint, nodes: &Nodes) {
+        manifest.keep_holders(ALL, |earlier| nodes.shuffle_node_at(addresses.get(&earlier)?));
+        parts.into_iter().for_each(|part| self.add_part(part));
+        (self.record, self.manifest) = (record, manifest);
+        self.open.clear();
+        self.pending.clear();
     }
 
     pub fn pending(&self) -> usize {
         self.pending.len()
     }
 
-    /// `window` is how many tasks' output may wait for the client.
-    pub fn next_task(&self, window: usize) -> Option<u32> {
-        let &index = self.pending.first()?;
-        let phase = |index: usize| self.stage.tasks[index].phase;
-        let too_far_ahead = self.stage.exchange == Exchange::Result && index as usize >= self.consumed + window;
-        (phase(index as usize) == phase(self.leading) && !too_far_ahead).then_some(index)
+    pub fn open_tasks(&self) -> impl Iterator<Item = &Task> {
+        self.open.iter().map(|&index| &self.stage.tasks[index as usize])
     }
 
-    pub fn launch(
-        &mut self,
-        now: Instant,
-        index: u32,
-        executor: NodeId,
-        (output_node, output_address): (NodeId, String),
-    ) -> AttemptId {
+    pub fn has_open_tasks(&self) -> bool {
+        !self.open.is_empty()
+    }
+
+    /// The pending tasks that may start. `window` is how many tasks' output may wait for the client.
+    pub fn next_tasks(&self, window: usize) -> impl Iterator<Item = u32> {
+        self.pending.iter().copied().take_while(move |&index| {
+            let too_far_ahead = self.is_result() && index as usize >= self.client.task + window;
+            !too_far_ahead && !self.waits_for_phase(index)
+        })
+    }
+
+    pub fn waits_for_phase(&self, index: u32) -> bool {
+        self.open_tasks().next().is_some_and(|first| first.phase < self.stage.tasks[index as usize].phase)
+    }
+
+    /// Returns the new attempt, and its place in the record.
+    pub fn launch(&mut self, now: Time, index: u32, executor: NodeId) -> (AttemptId, usize) {
         self.pending.remove(&index);
+        self.freed = false;
         let task = &mut self.tasks[index as usize];
-        let id = AttemptId { task: TaskId { query: self.query, stage: self.stage.id, index }, number: task.attempts };
-        task.attempts += 1;
-        task.current = Some(Attempt {
-            record: self.record.attempts.len(),
-            output_node,
-            output_address,
-            inline: None,
-            is_stored: false,
-        });
-        self.record.attempts.push(AttemptRecord { id, executor, span: Span::start(now), counts: Counts::default() });
-        id
-    }
-
-    /// The state of an attempt, unless another has taken its place.
-    pub fn state_of(&self, id: AttemptId) -> Option<State> {
-        let record = &self.record.attempts[self.tasks.get(id.task.index as usize)?.current.as_ref()?.record];
-        (record.id == id).then_some(record.span.state)
-    }
-
-    /// The one commit point. The caller has checked that `id` is running.
-    pub fn commit(&mut self, now: Instant, id: AttemptId, output: wire::Output) {
-        let Some(attempt) = &mut self.tasks[id.task.index as usize].current else { return };
-        let of_rows = |totals: &[u64]| totals.iter().take(self.stage.buckets as usize).sum();
-        let record = &mut self.record.attempts[attempt.record];
-        record.span.end(now, State::Finished);
-        record.counts = Counts {
-            rows: of_rows(&output.rows),
-            bytes: of_rows(&output.bytes),
-            work: output.work.unwrap_or_default(),
+        let cause = match self.manifest.get(index as usize) {
+            _ if !task.live.is_empty() => Cause::Copy,
+            Some(_) => Cause::Recompute,
+            None if task.attempts > 0 => Cause::Retry,
+            None => Cause::First,
         };
-        attempt.is_stored = output.inline.is_none() && output.rows.iter().any(|&rows| rows > 0);
-        attempt.inline = output.inline;
-        add_each(&mut self.bucket_rows, &output.rows, |total, rows| *total += rows);
-        add_each(&mut self.bucket_bytes, &output.bytes, |total, bytes| *total += bytes);
-        add_each(&mut self.ranges, &output.ranges, wire::ColumnRange::include);
-        if output.work.is_some_and(|work| work.spilled_joins > 0) {
-            let task = id.task.index;
+        let number = self.first_attempt + task.attempts;
+        let id = AttemptId { task: TaskId { query: self.query, stage: self.stage.id, index }, number };
+        let place = self.record.attempts.len();
+        task.attempts += 1;
+        task.live.push(place);
+        let (span, counts) = (Span::start(now), Counts::default());
+        self.record.attempts.push(AttemptRecord { id, executor, cause, span, counts });
+        (id, place)
+    }
+
+    /// A task's running attempts.
+    pub fn live(&self, index: u32) -> impl Iterator<Item = &AttemptRecord> + Clone {
+        self.tasks[index as usize].live.iter().map(|&place| &self.record.attempts[place])
+    }
+
+    /// Ends one running attempt. If it was its task's last, the task waits to run again.
+    pub fn abandon(&mut self, now: Time, place: usize) {
+        let record = &mut self.record.attempts[place];
+        record.span.end(now, State::Failed);
+        let live = &mut self.tasks[record.id.task.index as usize].live;
+        live.retain(|&other| other != place);
+        self.pending.extend(live.is_empty().then_some(record.id.task.index));
+    }
+
+    /// Ends a task's running attempts, and returns them with their executors.
+    pub fn call_off(&mut self, now: Time, index: u32) -> Vec<(NodeId, AttemptId)> {
+        let running = std::mem::take(&mut self.tasks[index as usize].live).into_iter().filter_map(|place| {
+            let record = &mut self.record.attempts[place];
+            record.span.is_running().then(|| {
+                record.span.end(now, State::Cancelled);
+                (record.executor, record.id)
+            })
+        });
+        running.collect()
+    }
+
+    /// Whether a task's new output may take the place of any that it committed before.
+    pub fn accepts(&self, index: u32, output: &wire::Output) -> bool {
+        let Some(earlier) = self.manifest.get(index as usize) else { return true };
+        let is_same = earlier.digest.is_some() && earlier.digest == output.digest;
+        let is_unseen = index as usize > self.client.task || self.client.rows_sent == 0;
+        is_same || self.is_result() && !self.has_phases() && is_unseen
+    }
+
+    /// The one commit point. The caller has checked that the attempt is running, and that the stage [`Self::accepts`] it.
+    pub fn commit(&mut self, now: Time, place: usize, output: wire::Output, holders: Option<Vec<NodeId>>) {
+        let of_rows = |totals: &[u64]| totals.iter().take(self.stage.buckets as usize).sum();
+        let (rows, bytes, work) = (of_rows(&output.rows), of_rows(&output.bytes), output.work.unwrap_or_default());
+        let record = &mut self.record.attempts[place];
+        record.span.end(now, State::Finished);
+        record.counts = Counts { rows, bytes, work: wire::Work { cpu_nanos: record.counts.work.cpu_nanos, ..work } };
+        let (attempt, index) = (record.id, record.id.task.index as usize);
+        if let Some(earlier) = self.manifest.get(index) {
+            let record = &mut self.record.attempts[earlier.record];
+            (record.span.state, record.counts.rows, record.counts.bytes) = (State::Lost, 0, 0);
+            self.repairs -= 1;
+        } else {
+            self.manifest.add_to_totals(&output);
+            if self.stage.tasks[index].divisible_leaf.is_some() {
+                self.pairs.add(work.pairs);
+            }
+        }
+        if work.spilled_joins > 0 {
             self.record.description +=
-                &format!("\n* memory_fallback: a table did not fit in task {task}, which used a join that spills");
+                &format!("\n* memory_fallback: a table did not fit in task {index}, which used a join that spills");
         }
-        output.hot_keys.into_iter().for_each(|key| key.add_to(&mut self.hot_keys));
-        if self.stage.tasks[id.task.index as usize].divisible_leaf.is_some() {
-            self.pairs.add(output.work.unwrap_or_default().pairs);
-        }
-        self.advance();
+        self.close(Commit {
+            attempt,
+            record: place,
+            rows,
+            bytes,
+            digest: output.digest,
+            holders,
+            inline: output.inline,
+        });
     }
 
-    /// The most pairs that a new attempt may make, or 0 for any number.
-    pub fn most_pairs(&self, index: u32) -> u64 {
-        self.stage.tasks[index as usize].divisible_leaf.map_or(0, |_| self.pairs.limit(self.stage.ordinary_pairs))
-    }
-
-    /// Sets aside a running attempt that found too many pairs.
-    pub fn set_aside(&mut self, now: Instant, id: AttemptId, work: wire::Work) {
-        let Some(attempt) = &self.tasks[id.task.index as usize].current else { return };
-        let record = &mut self.record.attempts[attempt.record];
-        record.span.end(now, State::Cancelled);
-        record.counts.work = wire::Work { input_rows: 0, ..work };
-        self.pairs.add(work.pairs);
-        self.oversized.push(id.task.index as usize);
-    }
-
-    /// Splits the tasks that were set aside, or runs them again with no limit. Returns whether there were any.
-    ///
-    /// A task that is split counts as committed with no output.
-    pub fn settle_oversized(&mut self, slots: usize) -> bool {
-        let oversized = std::mem::take(&mut self.oversized);
-        for &index in &oversized {
-            let leaf = self.stage.tasks[index].divisible_leaf.take();
-            let Some((leaf, attempt)) = leaf.zip(self.tasks[index].current.as_ref()) else { continue };
-            let record = &mut self.record.attempts[attempt.record];
-            let (pairs, ordinary) = (record.counts.work.pairs, self.stage.ordinary_pairs);
-            let count = self.pairs.parts(pairs, ordinary, slots);
-            if count == 1 {
-                self.pending.insert(index as u32);
-                continue;
-            }
-            record.span.state = State::Split;
-            let usual = self.pairs.usual(ordinary);
-            self.record.description += &format!(
-                "\n* split_explosion: task {index} joins {pairs} pairs where {usual} are usual, so {count} tasks share it"
-            );
-            for part in 0..count {
-                let rows = Some((leaf, wire::Stripe { index: part, count }));
-                self.stage.tasks.push(Task { rows, ..self.stage.tasks[index].clone() });
-                self.pending.insert(self.tasks.len() as u32);
-                self.tasks.push(TaskRun::default());
-            }
-        }
-        self.record.tasks = self.tasks.len();
-        self.advance();
-        !oversized.is_empty()
-    }
-
-    pub fn runs_alone(&self, index: u32) -> bool {
-        self.tasks[index as usize].alone
-    }
-
-    pub fn run_alone(&mut self, index: u32) {
-        self.tasks[index as usize].alone = true;
-    }
-
-    /// Whether any of its rows are on their way to the client.
-    pub fn has_delivered(&self) -> bool {
-        self.delivered > 0
-    }
-
-    fn advance(&mut self) {
-        while let Some((_, record)) = self.committed(self.leading) {
-            self.leading_rows += record.counts.rows;
+    fn close(&mut self, commit: Commit) {
+        self.open.remove(&commit.attempt.task.index);
+        self.manifest.set(commit.attempt.task.index as usize, commit);
+        while let Some(commit) = self.manifest.get(self.leading) {
+            self.leading_rows += commit.rows;
             self.leading += 1;
         }
     }
 
-    /// Gives up on a running attempt, so that its task runs again. Returns how many attempts the task has had.
-    pub fn abandon(&mut self, now: Instant, id: AttemptId) -> u32 {
-        let task = &mut self.tasks[id.task.index as usize];
-        if let Some(attempt) = task.current.take() {
-            self.record.attempts[attempt.record].span.end(now, State::Failed);
+    /// Makes pending again those of `tasks` whose output is gone.
+    pub fn reopen(&mut self, tasks: Range<usize>) {
+        for index in self.manifest.among(tasks).filter(|it| it.is_lost()).map(|it| it.attempt.task.index) {
+            if self.open.insert(index) {
+                self.pending.insert(index);
+                self.repairs += 1;
+            }
         }
-        self.pending.insert(id.task.index);
-        task.attempts
+    }
+
+    /// Whether a task waits for an attempt that it may not have.
+    pub fn is_spent(&self) -> bool {
+        self.pending.iter().any(|&index| self.tasks[index as usize].attempts >= MOST_ATTEMPTS)
+    }
+
+    /// The tasks whose output is needed for the client, or for the stage to be sealed.
+    pub fn own_needs(&self) -> Range<usize> {
+        match self.is_result() {
+            true => self.client.task + usize::from(self.client.reading)..self.tasks.len(),
+            false if self.record.span.is_running() => ALL,
+            false => 0..0,
+        }
+    }
+
+    /// The tasks of earlier phases than the last open task's. It reads what they stored beside their rows.
+    pub fn earlier_phases(&self) -> Range<usize> {
+        let phase = self.open.last().map_or(0, |&last| self.stage.tasks[last as usize].phase);
+        0..self.stage.tasks.partition_point(|task| task.phase < phase)
+    }
+
+    /// The most pairs that a new attempt may make, or 0 for any number.
+    pub fn most_pairs(&self, index: u32) -> u64 {
+        let may_split = self.manifest.get(index as usize).is_none();
+        let leaf = self.stage.tasks[index as usize].divisible_leaf.filter(|_| may_split);
+        leaf.map_or(0, |_| self.pairs.limit(self.stage.ordinary_pairs))
+    }
+
+    /// Sets aside a running attempt that found too many pairs.
+    pub fn set_aside(&mut self, now: Time, place: usize, pairs: u64) {
+        let record = &mut self.record.attempts[place];
+        record.span.end(now, State::Cancelled);
+        record.counts.work.pairs = pairs;
+        self.pairs.add(pairs);
+        self.oversized.push(place);
+    }
+
+    /// Once nothing else is pending, splits the tasks that were set aside, or runs them again with no limit. Returns
+    /// whether there were any.
+    ///
+    /// A task that is split counts as committed with no output.
+    pub fn settle_oversized(&mut self, slots: usize, window: usize) -> bool {
+        if self.oversized.is_empty() || self.next_tasks(window).next().is_some() {
+            return false;
+        }
+        for place in std::mem::take(&mut self.oversized) {
+            let record = &mut self.record.attempts[place];
+            let (attempt, whole) = (record.id, record.id.task.index as usize);
+            let (pairs, ordinary) = (record.counts.work.pairs, self.stage.ordinary_pairs);
+            let count = self.pairs.parts(pairs, ordinary, slots);
+            let Some(leaf) = self.stage.tasks[whole].divisible_leaf.take().filter(|_| count > 1) else {
+                self.pending.insert(whole as u32);
+                continue;
+            };
+            record.span.state = State::Split;
+            let usual = self.pairs.usual(ordinary);
+            self.record.description += &format!(
+                "\n* split_explosion: task {whole} joins {pairs} pairs where {usual} are usual, so {count} tasks share it"
+            );
+            (0..count).for_each(|index| self.add_part(Part { whole, rows: (leaf, wire::Stripe { index, count }) }));
+            self.close(Commit { attempt, record: place, rows: 0, bytes: 0, digest: None, holders: None, inline: None });
+        }
+        true
+    }
+
+    fn add_part(&mut self, part: Part) {
+        let whole = self.stage.tasks[part.whole].clone();
+        self.stage.tasks.push(Task { rows: Some(part.rows), divisible_leaf: None, ..whole });
+        self.open.insert(self.tasks.len() as u32);
+        self.pending.insert(self.tasks.len() as u32);
+        self.tasks.push(TaskRun::default());
+        self.parts.push(part);
+        self.record.tasks = self.tasks.len();
     }
 
     /// Only leading tasks count towards a limit, so that the same rows are chosen however fast each task was.
     pub fn is_complete(&self) -> bool {
-        self.leading == self.tasks.len() || self.stage.enough_rows.is_some_and(|enough| self.leading_rows >= enough)
+        let has_enough = self.stage.enough_rows.is_some_and(|enough| self.leading_rows >= enough);
+        self.open.is_empty() || has_enough && self.repairs == 0
     }
 
-    pub fn is_consumed(&self) -> bool {
-        self.stage.exchange == Exchange::Result && self.consumed == self.tasks.len()
-    }
-
-    /// Ends the stage, and returns the attempts that were still running, with their executors.
-    pub fn end(&mut self, now: Instant, state: State) -> Vec<(NodeId, AttemptId)> {
+    /// Ends the stage if it has not ended, and returns the attempts that were still running, with their executors.
+    pub fn stop(&mut self, now: Time, state: State) -> Vec<(NodeId, AttemptId)> {
         self.record.span.end(now, state);
         self.pending.clear();
         self.oversized.clear();
-        let running = self.record.attempts.iter_mut().filter(|attempt| attempt.span.is_running());
-        let cancel = |attempt: &mut AttemptRecord| {
-            attempt.span.end(now, State::Cancelled);
-            (attempt.executor, attempt.id)
-        };
-        running.map(cancel).collect()
+        self.repairs = 0;
+        std::mem::take(&mut self.open).into_iter().flat_map(|index| self.call_off(now, index)).collect()
     }
 
-    pub fn output(&self) -> Output {
-        Output {
-            rows: self.bucket_rows.iter().take(self.stage.buckets as usize).sum(),
-            bucket_bytes: self.bucket_bytes.iter().take(self.stage.buckets as usize).copied().collect(),
-            producer_bytes: (0..self.tasks.len())
-                .map(|task| self.committed(task).map_or(0, |(_, r)| r.counts.bytes))
-                .collect(),
-            ranges: self.ranges.clone(),
-            hot_keys: self.hot_keys.clone(),
-        }
+    pub fn is_result(&self) -> bool {
+        self.stage.exchange == Exchange::Result
     }
 
-    pub fn read_buckets(&self, buckets: Range<u32>) -> wire::ShuffleInput {
-        let rows = self.bucket_rows.iter().take(buckets.end as usize).skip(buckets.start as usize).sum();
-        self.read(0..self.tasks.len(), buckets, rows)
+    /// The whole output, for the planner.
+    pub fn take_pieces(&mut self, nodes: &Nodes) -> Vec<Piece> {
+        (0..self.leading).map(|task| self.manifest.take_piece(task, nodes)).collect()
     }
 
-    pub fn read_producers(&self, tasks: Range<usize>) -> wire::ShuffleInput {
-        let rows = tasks.clone().filter_map(|task| self.committed(task)).map(|(_, record)| record.counts.rows).sum();
-        self.read(tasks, 0..self.stage.buckets, rows)
+    /// The client's next piece if it is ready for one, and how many of those rows it has had.
+    pub fn hand_over(&mut self, nodes: &Nodes) -> Option<(Piece, u64)> {
+        self.manifest.get(self.client.task).filter(|commit| !self.client.reading && !commit.is_lost())?;
+        self.client.reading = true;
+        Some((self.manifest.take_piece(self.client.task, nodes), self.client.rows_sent))
     }
 
-    fn read(&self, tasks: Range<usize>, buckets: Range<u32>, rows: u64) -> wire::ShuffleInput {
-        let stored = tasks.filter_map(|task| self.committed(task)).filter(|(attempt, _)| attempt.is_stored && rows > 0);
-        let producers = stored.map(|(attempt, record)| Producer {
-            node: attempt.output_address.clone(),
-            attempt: Some(record.id.into()),
-        });
-        wire::ShuffleInput {
-            stage: self.stage.id.0,
-            producers: producers.collect(),
-            first_bucket: buckets.start,
-            end_bucket: buckets.end,
-            rows,
-            blocks: None,
-        }
+    /// The client's read broke off. Returns false if it was not reading.
+    pub fn take_back(&mut self, rows_sent: u64) -> bool {
+        self.client.rows_sent = rows_sent;
+        std::mem::take(&mut self.client.reading)
     }
 
-    /// The output, in task order, that has become ready for the coordinator since the last call.
-    pub fn take_pieces(&mut self) -> Vec<Piece> {
-        let ready = std::mem::replace(&mut self.delivered, self.leading)..self.leading;
-        let piece = |task: usize| match self.tasks[task].current.as_mut().and_then(|attempt| attempt.inline.take()) {
-            Some(rows) => Piece::Inline(rows),
-            None => Piece::Stored(self.read_producers(task..task + 1)),
-        };
-        ready.map(piece).collect()
+    /// The client has read one more task's output. Returns its attempt, if that can now be released.
+    pub fn consume(&mut self) -> Option<AttemptId> {
+        let task = self.client.task;
+        self.client = Cursor { task: task + 1, ..Cursor::default() };
+        let attempt = self.manifest.get(task)?.attempt;
+        (!self.has_phases() && self.manifest.keep_holders(task..task + 1, |_| None)).then_some(attempt)
     }
 
-    /// The client has read one more task's output. Returns where that is stored, if it can be released.
-    pub fn consume(&mut self) -> Option<(NodeId, AttemptId)> {
-        self.consumed += 1;
-        let (attempt, record) = self.committed(self.consumed - 1)?;
-        (attempt.is_stored && !self.has_phases()).then_some((attempt.output_node, record.id))
+    pub fn is_consumed(&self) -> bool {
+        self.client.task == self.tasks.len()
     }
 
-    /// Whether a shuffle node holds committed output that is still needed.
-    pub fn depends_on(&self, node: NodeId) -> bool {
-        let mut needed = (if self.has_phases() { 0 } else { self.consumed }..self.tasks.len())
-            .filter_map(|task| self.committed(task));
-        !self.released && needed.any(|(attempt, _)| attempt.is_stored && attempt.output_node == node)
+    /// Whether any of its rows have reached the client, or are on their way.
+    pub fn has_delivered(&self) -> bool {
+        let handed = 0..self.client.task + usize::from(self.client.reading);
+        self.client.rows_sent > 0 || self.manifest.size_of_producers(handed).rows > 0
     }
 
-    /// The running attempts that write to a shuffle node, with their executors.
-    pub fn writing_to(&self, node: NodeId) -> Vec<(NodeId, AttemptId)> {
-        let attempts =
-            self.tasks.iter().filter_map(|task| task.current.as_ref()).filter(|attempt| attempt.output_node == node);
-        let records = attempts.map(|attempt| &self.record.attempts[attempt.record]);
-        records.filter(|record| record.span.is_running()).map(|record| (record.executor, record.id)).collect()
-    }
-
-    /// Later phases read what earlier ones stored beside their rows.
     fn has_phases(&self) -> bool {
         self.stage.tasks.last().is_some_and(|task| task.phase > 0)
     }
-
-    fn committed(&self, task: usize) -> Option<(&Attempt, &AttemptRecord)> {
-        let attempt = self.tasks.get(task)?.current.as_ref()?;
-        Some((attempt, &self.record.attempts[attempt.record]))
-            .filter(|(_, record)| matches!(record.span.state, State::Finished | State::Split))
-    }
-}
-
-fn add_each<T: Clone + Default>(totals: &mut Vec<T>, values: &[T], add: impl Fn(&mut T, &T)) {
-    totals.resize(totals.len().max(values.len()), T::default());
-    totals.iter_mut().zip(values).for_each(|(total, value)| add(total, value));
 }

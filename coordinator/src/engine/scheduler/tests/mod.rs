@@ -1,19 +1,27 @@
 //! Drives the scheduler through races that real processes would hit only by luck.
 
 use arrow::datatypes::Schema;
-use collet_planner::{Input, Task};
+use collet_planner::{Exchange, Input, Task};
+use collet_proto::TaskId;
+use collet_proto::wire::report::Outcome;
 use expect_test::{Expect, expect};
 use itertools::Itertools;
+use prost::Message as _;
 
 use super::*;
+
+mod faults;
+mod stragglers;
 
 const QUERY: QueryId = QueryId(1);
 const SHUFFLE: NodeId = NodeId(9);
 
+#[derive(Default)]
 struct Sim {
     scheduler: Scheduler,
-    now: Instant,
+    now: Time,
     log: Vec<String>,
+    ended: BTreeMap<u64, State>,
 }
 
 pub(super) fn terms() -> Terms {
@@ -37,40 +45,58 @@ pub(super) fn stage(id: u32, exchange: Exchange, tasks: usize) -> Stage {
     }
 }
 
+pub(super) fn report(attempt: AttemptId, outcome: Result<wire::Output, TaskError>) -> wire::Report {
+    let outcome = outcome.map_or_else(|error| Outcome::Failure(error.into()), Outcome::Output);
+    wire::Report { attempt: Some(attempt.into()), outcome: Some(outcome), ..wire::Report::default() }
+}
+
+pub(super) fn producers(input: &wire::ShuffleInput) -> Vec<wire::manifest::Producer> {
+    wire::Manifest::decode(input.manifest.clone()).unwrap().producers
+}
+
+/// Taken by whichever shuffle nodes it was meant for.
+fn ten_rows() -> wire::Output {
+    let nodes = vec!["n8".into(), "n9".into()];
+    wire::Output { rows: vec![10], bytes: vec![80], nodes, digest: Some(1), ..wire::Output::default() }
+}
+
 impl Sim {
     /// A shuffle node, one-slot executors numbered from 0, and a query whose first plan is `first`.
     fn new(executors: u32, first: Stage) -> Self {
-        let mut sim = Self { scheduler: Scheduler::default(), now: Instant::now(), log: Vec::new() };
+        Self::with_terms(executors, first, Terms { worker_wait: Duration::from_secs(5), ..terms() })
+    }
+
+    fn with_terms(executors: u32, first: Stage, terms: Terms) -> Self {
+        let mut sim = Self::default();
         sim.join(SHUFFLE, Role::Shuffle);
         (0..executors).for_each(|id| sim.join(NodeId(id), Role::Executor));
-        sim.submit(QUERY, Terms { worker_wait: Duration::from_secs(5), ..terms() });
+        sim.submit(QUERY, terms);
         sim.plan(1, first);
         sim
     }
 
     fn submit(&mut self, query: QueryId, terms: Terms) {
-        let at = SystemTime::UNIX_EPOCH + Duration::from_secs(query.0);
-        self.step(Event::Submitted { query, sql: String::new(), at, terms });
+        self.now = self.now.after(Duration::from_nanos(1));
+        self.step(Event::Submitted(query, String::new(), terms));
     }
 
     /// Submits a query of one stage, and plans it.
     fn start(&mut self, query: u64, terms: Terms, tasks: usize) {
         self.submit(QueryId(query), terms);
         let stages = vec![stage(1, Exchange::Gather, tasks)];
-        self.step(Event::Planned { query: QueryId(query), epoch: 1, stages, unneeded: Vec::new() });
+        self.step(Event::Planned(QueryId(query), Plan { epoch: 1, stages, ..Plan::default() }));
     }
 
     fn running(&self) -> Vec<(NodeId, AttemptId)> {
         self.scheduler
             .nodes
-            .all
             .iter()
-            .flat_map(|(&id, node)| node.running.iter().map(move |&attempt| (id, attempt)))
+            .flat_map(|(id, node)| node.running.keys().map(move |&attempt| (id, attempt)))
             .collect()
     }
 
     fn states(&self) -> BTreeMap<u64, State> {
-        self.scheduler.records().iter().map(|record| (record.id.0, record.span.state)).collect()
+        self.scheduler.records().map(|record| (record.id.0, record.span.state)).chain(self.ended.clone()).collect()
     }
 
     fn join(&mut self, id: NodeId, role: Role) {
@@ -81,26 +107,31 @@ impl Sim {
     }
 
     fn plan(&mut self, epoch: u32, stage: Stage) {
-        self.step(Event::Planned { query: QUERY, epoch, stages: vec![stage], unneeded: Vec::new() });
+        self.step(Event::Planned(QUERY, Plan { epoch, stages: vec![stage], ..Plan::default() }));
     }
 
     /// Reports ten rows from an attempt, given as stage, task and number.
     fn finish(&mut self, executor: u32, attempt: [u32; 3]) {
-        self.report(executor, attempt, Ok(wire::Output { rows: vec![10], bytes: vec![80], ..wire::Output::default() }));
+        self.report(executor, attempt, Ok(ten_rows()));
     }
 
     fn report(&mut self, executor: u32, [stage, index, number]: [u32; 3], outcome: Result<wire::Output, TaskError>) {
         let attempt = AttemptId { task: TaskId { query: QUERY, stage: StageId(stage), index }, number };
-        self.step(Event::Reported { executor: NodeId(executor), attempt, outcome });
+        self.step(Event::Reported(NodeId(executor), report(attempt, outcome)));
     }
 
     fn wait(&mut self, seconds: u64) {
-        self.now += Duration::from_secs(seconds);
+        self.now = self.now.after(Duration::from_secs(seconds));
         self.step(Event::TimePassed);
     }
 
     fn step(&mut self, event: Event) {
-        self.log.extend(self.scheduler.step(self.now, event).into_iter().filter_map(show));
+        for action in self.scheduler.step(self.now, event) {
+            if let Action::Notify(query, Notice::Ended(record, _)) = &action {
+                self.ended.insert(query.0, record.span.state);
+            }
+            self.log.extend(show(action));
+        }
     }
 
     #[track_caller]
@@ -118,12 +149,13 @@ fn show(action: Action) -> Option<String> {
                     format!(
                         " reading {} rows of {}",
                         read.rows,
-                        read.producers.into_iter().map(|p| id(p.attempt)).join(" ")
+                        producers(&read).into_iter().map(|p| id(p.attempt)).join(" ")
                     )
                 }
                 _ => String::new(),
             });
-            format!("run {} on n{node}{}", id(task.attempt), inputs.collect::<String>())
+            let lane = if task.express { " beside its slots" } else { "" };
+            format!("run {} on n{node}{lane}{}", id(task.attempt), inputs.collect::<String>())
         }
         Action::Send(NodeId(node), Message::Cancel(attempt)) => format!("cancel {} on n{node}", id(Some(attempt))),
         Action::Send(SHUFFLE, Message::Release(release)) => match Scope::from(release.scope?) {
@@ -140,9 +172,11 @@ fn show(action: Action) -> Option<String> {
             });
             format!("plan {epoch}{}", stages.format(""))
         }
-        Action::Notify(_, Notice::Rows(_)) => "deliver".into(),
-        Action::Notify(_, Notice::Ended(Ok(record))) => format!("ended: {:?}", record.span.state),
-        Action::Notify(_, Notice::Ended(Err(failure))) => format!("failed: {failure}"),
+        Action::Notify(_, Notice::StartOver) => "start over".into(),
+        Action::Notify(_, Notice::Rows(_, 0)) => "deliver".into(),
+        Action::Notify(_, Notice::Rows(_, sent)) => format!("deliver after {sent} rows"),
+        Action::Notify(_, Notice::Ended(record, None)) => format!("ended: {:?}", record.span.state),
+        Action::Notify(_, Notice::Ended(_, Some(failure))) => format!("failed: {failure}"),
     })
 }
 
@@ -198,7 +232,7 @@ fn a_task_that_keeps_losing_its_executor_fails_the_query() {
         release s1.t0#2
         run s1.t0#3 on n3
         disconnect n3
-        failed: a task was lost 4 times, last with the worker at n3; see that worker's log
+        failed: a task kept being lost, last with the executor at n3; see that executor's log
         release the query
     "#]]);
 }
@@ -230,13 +264,13 @@ fn results_are_delivered_in_order_and_only_a_window_ahead() {
         run s1.t1#0 on n1
         run s1.t2#0 on n1
         deliver
-        deliver
-        deliver
         release s1.t0#0
-        run s1.t3#0 on n0
         deliver
+        run s1.t3#0 on n0
         release s1.t1#0
+        deliver
         release s1.t2#0
+        deliver
         ended: Finished
         release the query
     "#]]);
@@ -292,7 +326,7 @@ fn output_written_after_a_cancel_is_released_too() {
 #[test]
 fn a_silent_executor_is_dropped_and_the_query_waits_a_bounded_time() {
     let mut sim = Sim::new(1, stage(1, Exchange::Gather, 1));
-    sim.now += Duration::from_secs(9);
+    sim.now = sim.now.after(Duration::from_secs(9));
     sim.step(Event::Heartbeat(SHUFFLE, wire::Usage::default()));
     sim.wait(2);
     sim.wait(4);
@@ -306,22 +340,6 @@ fn a_silent_executor_is_dropped_and_the_query_waits_a_bounded_time() {
         a second passes
         failed: no executor has joined the cluster after 5 s; start one with `collet executor --coordinator URL`
         release the query
-    "#]]);
-}
-
-#[test]
-fn losing_committed_output_fails_the_query() {
-    let mut sim = Sim::new(2, stage(1, Exchange::Gather, 2));
-    sim.finish(0, [1, 0, 0]);
-    sim.step(Event::Left(SHUFFLE));
-    sim.check(expect![[r#"
-        plan 1
-        run s1.t0#0 on n0
-        run s1.t1#0 on n1
-        disconnect n9
-        cancel s1.t1#0 on n1
-        failed: the shuffle node at n9 was lost with data that this query needs; run the query again
-        cancel s1.t1#0 on n1
     "#]]);
 }
 
@@ -374,11 +392,62 @@ fn slots_are_shared_in_proportion_to_priority() {
     (1..4).for_each(|executor| sim.join(NodeId(executor), Role::Executor));
     for _ in 0..20 {
         for (executor, attempt) in sim.running() {
-            sim.step(Event::Reported { executor, attempt, outcome: Ok(wire::Output::default()) });
+            sim.step(Event::Reported(executor, report(attempt, Ok(wire::Output::default()))));
         }
     }
     let running = sim.running().into_iter().counts_by(|(_, attempt)| attempt.task.query.0);
     assert_eq!((running[&1], running[&2]), (2, 6));
+}
+
+#[test]
+fn a_user_with_many_queries_gets_no_more_slots_than_a_user_with_one() {
+    let mut sim = Sim::new(6, stage(1, Exchange::Gather, 1000));
+    (2..6).for_each(|query| sim.start(query, terms(), 1000));
+    sim.start(6, Terms { user: "other".into(), ..terms() }, 1000);
+    for _ in 0..20 {
+        for (executor, attempt) in sim.running() {
+            sim.step(Event::Reported(executor, report(attempt, Ok(wire::Output::default()))));
+        }
+    }
+    let running = sim.running().into_iter().counts_by(|(_, attempt)| attempt.task.query.0 == 6);
+    assert!(running[&true].abs_diff(running[&false]) <= 1, "{running:?}");
+}
+
+#[test]
+fn a_little_query_runs_beside_full_slots_and_a_large_one_waits() {
+    let mut sim = Sim::new(1, stage(1, Exchange::Gather, 9));
+    let mut large = stage(1, Exchange::Gather, 1);
+    large.tasks[0].scan.bytes = 1 << 30;
+    sim.submit(QueryId(2), terms());
+    sim.step(Event::Planned(QueryId(2), Plan { epoch: 1, stages: vec![large], ..Plan::default() }));
+    sim.start(3, terms(), 1);
+    sim.check(expect![[r#"
+        plan 1
+        run s1.t0#0 on n0
+        run s1.t1#0 on n0
+        plan 1
+        plan 1
+        run s1.t0#0 on n0 beside its slots
+    "#]]);
+}
+
+#[test]
+fn a_task_goes_where_its_data_was_scanned_before() {
+    let mut scan = stage(1, Exchange::Gather, 2);
+    scan.tasks.iter_mut().zip([7, 8]).for_each(|(task, data)| task.affinity = Some(data));
+    let mut sim = Sim::new(2, scan.clone());
+    sim.finish(0, [1, 0, 0]);
+    sim.finish(1, [1, 1, 0]);
+    scan.tasks.reverse();
+    sim.plan(2, Stage { id: StageId(2), ..scan });
+    sim.check(expect![[r#"
+        plan 1
+        run s1.t0#0 on n0
+        run s1.t1#0 on n1
+        plan 2, stage 1 has 20 rows
+        run s2.t0#0 on n1
+        run s2.t1#0 on n0
+    "#]]);
 }
 
 #[test]
@@ -439,8 +508,8 @@ fn a_draining_worker_gets_nothing_new_and_leaves_when_it_is_not_needed() {
         release s1.t0#0
         deliver
         run s1.t2#0 on n1
-        deliver
         release s1.t1#0
+        deliver
         ended: Finished
         release the query
         disconnect n9

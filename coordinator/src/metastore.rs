@@ -1,38 +1,51 @@
-//! The catalog's durable copy: a RocksDB database in the state folder.
+//! What outlives the coordinator: a RocksDB database in the state folder. Values are JSON.
 //!
-//! | Key              | Value                      |
-//! |------------------|----------------------------|
-//! | `format`         | the version, in decimal    |
-//! | `catalog/<name>` | an [`Entry`], in JSON      |
+//! | Key                      | Value                                |
+//! |--------------------------|--------------------------------------|
+//! | `format`                 | the version, in decimal              |
+//! | `catalog/<name>`         | the definition of a table or view    |
+//! | `history/<start>/<query>`| the record of a query that has ended |
+//! | `journal/<query>`        | a running query's statement          |
+//! | `round/<query>/<number>` | one round of its planning            |
 
 use std::fmt::Display;
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use rocksdb::{DB, Options, WriteOptions};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tonic::Code;
 
-use super::Entry;
 use crate::Error;
 
 /// Raise this when a change to the keys or values would mislead an older build.
 const FORMAT: u32 = 1;
 const FORMAT_KEY: &str = "format";
-const ENTRY_PREFIX: &str = "catalog/";
+/// RocksDB's default would let history grow a coordinator by 128 MiB.
+const WRITE_BUFFER_BYTES: usize = 4 << 20;
 
-pub struct Store {
+/// Whether a write is on disk when it returns, or only with the operating system.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sync {
+    Now,
+    Later,
+}
+
+pub struct Metastore {
     db: DB,
     folder: PathBuf,
     /// RocksDB has a lock of its own, but rotates the owner's log file before it tries to take it.
     _lock: File,
 }
 
-impl Store {
+impl Metastore {
     pub fn open(folder: &Path) -> Result<Self, Error> {
         let lock = lock(folder)?;
         let mut options = Options::default();
         options.create_if_missing(true);
         options.set_keep_log_file_num(3);
+        options.set_write_buffer_size(WRITE_BUFFER_BYTES);
         let db = DB::open(&options, folder.join("metastore")).map_err(|error| failure(folder, error))?;
         let store = Self { db, folder: folder.to_owned(), _lock: lock };
         store.check_format()?;
@@ -41,7 +54,7 @@ impl Store {
 
     fn check_format(&self) -> Result<(), Error> {
         let Some(stored) = self.db.get(FORMAT_KEY).map_err(|error| self.failure(error))? else {
-            return self.db.put_opt(FORMAT_KEY, FORMAT.to_string(), &synced()).map_err(|error| self.failure(error));
+            return self.put(FORMAT_KEY, &FORMAT, Sync::Now);
         };
         match String::from_utf8_lossy(&stored).parse::<u32>() {
             Ok(FORMAT) => Ok(()),
@@ -53,26 +66,27 @@ impl Store {
         }
     }
 
-    pub fn load(&self) -> Result<Vec<(String, Entry)>, Error> {
-        let mut entries = Vec::new();
-        for item in self.db.prefix_iterator(ENTRY_PREFIX) {
+    /// The values whose keys start with `prefix`, in order, each with the rest of its key.
+    pub fn scan<T: DeserializeOwned>(&self, prefix: &str) -> Result<Vec<(String, T)>, Error> {
+        let mut values = Vec::new();
+        for item in self.db.prefix_iterator(prefix) {
             let (key, value) = item.map_err(|error| self.failure(error))?;
-            let Some(name) = key.strip_prefix(ENTRY_PREFIX.as_bytes()) else { break };
+            let Some(name) = key.strip_prefix(prefix.as_bytes()) else { break };
             let name = String::from_utf8_lossy(name).into_owned();
-            let entry = serde_json::from_slice(&value)
-                .map_err(|error| self.failure(format!("the definition of '{name}' is unreadable: {error}")))?;
-            entries.push((name, entry));
+            let value = serde_json::from_slice(&value)
+                .map_err(|error| self.failure(format!("'{prefix}{name}' is unreadable: {error}")))?;
+            values.push((name, value));
         }
-        Ok(entries)
+        Ok(values)
     }
 
-    pub fn put(&self, name: &str, entry: &Entry) -> Result<(), Error> {
-        let value = serde_json::to_vec(entry).map_err(|error| self.failure(error))?;
-        self.db.put_opt(format!("{ENTRY_PREFIX}{name}"), value, &synced()).map_err(|error| self.failure(error))
+    pub fn put(&self, key: &str, value: &impl Serialize, sync: Sync) -> Result<(), Error> {
+        let value = serde_json::to_vec(value).map_err(|error| self.failure(error))?;
+        self.db.put_opt(key, value, &options(sync)).map_err(|error| self.failure(error))
     }
 
-    pub fn delete(&self, name: &str) -> Result<(), Error> {
-        self.db.delete_opt(format!("{ENTRY_PREFIX}{name}"), &synced()).map_err(|error| self.failure(error))
+    pub fn delete(&self, key: &str, sync: Sync) -> Result<(), Error> {
+        self.db.delete_opt(key, &options(sync)).map_err(|error| self.failure(error))
     }
 
     fn failure(&self, cause: impl Display) -> Error {
@@ -93,9 +107,9 @@ fn lock(folder: &Path) -> Result<File, Error> {
     }
 }
 
-fn synced() -> WriteOptions {
+fn options(sync: Sync) -> WriteOptions {
     let mut options = WriteOptions::default();
-    options.set_sync(true);
+    options.set_sync(sync == Sync::Now);
     options
 }
 
@@ -108,29 +122,32 @@ mod tests {
     use super::*;
 
     fn refusal(folder: &Path) -> String {
-        Store::open(folder).and_then(|store| store.load()).err().expect("the folder was accepted").to_string()
+        Metastore::open(folder)
+            .and_then(|store| store.scan::<u32>("catalog/"))
+            .expect_err("the folder was accepted")
+            .to_string()
     }
 
     #[test]
     fn a_newer_format_is_refused() {
         let state = tempfile::tempdir().unwrap();
-        Store::open(state.path()).unwrap().db.put(FORMAT_KEY, "2").unwrap();
+        Metastore::open(state.path()).unwrap().db.put(FORMAT_KEY, "2").unwrap();
         assert!(refusal(state.path()).contains("a newer Collet wrote it in format 2"));
     }
 
     #[test]
     fn a_folder_has_one_owner_at_a_time() {
         let state = tempfile::tempdir().unwrap();
-        let owner = Store::open(state.path()).unwrap();
+        let owner = Metastore::open(state.path()).unwrap();
         assert!(refusal(state.path()).contains("another server has locked it"));
         drop(owner);
-        assert!(Store::open(state.path()).is_ok());
+        assert!(Metastore::open(state.path()).is_ok());
     }
 
     #[test]
     fn a_damaged_entry_is_named() {
         let state = tempfile::tempdir().unwrap();
-        Store::open(state.path()).unwrap().db.put("catalog/t", "{").unwrap();
-        assert!(refusal(state.path()).contains("the definition of 't' is unreadable"));
+        Metastore::open(state.path()).unwrap().db.put("catalog/t", "{").unwrap();
+        assert!(refusal(state.path()).contains("'catalog/t' is unreadable"));
     }
 }

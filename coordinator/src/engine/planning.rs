@@ -1,0 +1,101 @@
+//! One query's planner, and what it takes to start that again: after lost output, or in another coordinator.
+
+use std::collections::BTreeMap;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use collet_planner::{Cluster, Planner, Stage};
+use collet_proto::StageId;
+use datafusion::common::Result;
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::LogicalPlan;
+
+use super::journal::{Ended, Journal, Round};
+use super::scheduler::{Failure, Plan, Sealed};
+
+pub struct Planning {
+    /// Optimised, with its files and its start time fixed.
+    plan: LogicalPlan,
+    state: SessionState,
+    planner: Planner,
+    /// Of every stage so far.
+    pub schemas: BTreeMap<StageId, SchemaRef>,
+    journal: Option<Journal>,
+    /// A round could not be journalled, so later ones would be of no use.
+    has_gap: bool,
+}
+
+impl Planning {
+    pub fn new(plan: LogicalPlan, state: SessionState, journal: Option<Journal>) -> Result<Self> {
+        let first = journal.as_ref().map_or(StageId(1), |journal| journal.head.first_stage);
+        let planner = Planner::new(&plan, state.clone())?.starting_at(first);
+        Ok(Self { plan, state, planner, schemas: BTreeMap::new(), journal, has_gap: false })
+    }
+
+    pub fn start_over(&mut self) -> Result<()> {
+        let first = StageId(self.schemas.last_key_value().map_or(1, |(last, _)| last.0 + 1));
+        self.planner = Planner::new(&self.plan, self.state.clone())?.starting_at(first);
+        self.journal.iter_mut().for_each(|journal| journal.start_over(first));
+        self.has_gap = false;
+        Ok(())
+    }
+
+    /// Takes in the stages that have ended, each with its rows if those are for the planner, and names the next.
+    pub fn next(&mut self, cluster: Cluster, sealed: Vec<(Sealed, Vec<RecordBatch>)>) -> Result<Plan> {
+        let earlier = self.journal.as_mut().map(|journal| std::mem::take(&mut journal.earlier)).unwrap_or_default();
+        if !earlier.is_empty() {
+            match self.replay(earlier) {
+                Ok(Some(plan)) => return Ok(plan),
+                // What the rounds say no longer fits the query, so it is run as if it were new.
+                Ok(None) | Err(_) => self.start_over()?,
+            }
+        }
+        let mut ended = Vec::new();
+        for (Sealed { stage, output, checkpoint, .. }, rows) in sealed {
+            self.has_gap |= output.is_ok() && checkpoint.is_none();
+            match output {
+                Ok(output) => self.planner.finish(stage, Some(output), &rows)?,
+                Err(_) if self.planner.take_back(stage)? => {}
+                Err(error) => return Err(Failure::Task(error).into()),
+            }
+            let has_rows = checkpoint.is_some() && !rows.is_empty();
+            let rows = has_rows.then(|| collet_shuffle::encode(&self.schemas[&stage], &rows)).transpose()?;
+            ended.push(Ended { stage, checkpoint, rows });
+        }
+        let stages = self.next_stages(cluster)?;
+        if let Some(journal) = self.journal.as_mut().filter(|_| !self.has_gap) {
+            journal.append(Round { cluster, ended, fingerprints: stages.iter().map(Stage::fingerprint).collect() });
+        }
+        Ok(Plan { stages, unneeded: self.planner.take_unneeded(), ..Plan::default() })
+    }
+
+    /// All the stages of the rounds, if the planner gives the same ones again.
+    fn replay(&mut self, rounds: Vec<Round>) -> Result<Option<Plan>> {
+        let mut plan = Plan::default();
+        for Round { cluster, ended, fingerprints } in rounds {
+            for Ended { stage, checkpoint, rows } in ended {
+                let Some(checkpoint) = checkpoint else {
+                    self.planner.take_back(stage)?;
+                    plan.unneeded.push(stage);
+                    continue;
+                };
+                let rows = rows.map(collet_shuffle::decode).transpose()?.unwrap_or_default();
+                self.planner.finish(stage, Some(checkpoint.output()), &rows)?;
+                plan.resumed.insert(stage, checkpoint);
+            }
+            let stages = self.next_stages(cluster)?;
+            if !stages.iter().map(Stage::fingerprint).eq(fingerprints) {
+                return Ok(None);
+            }
+            plan.stages.extend(stages);
+            plan.unneeded.extend(self.planner.take_unneeded());
+        }
+        Ok(Some(plan))
+    }
+
+    fn next_stages(&mut self, cluster: Cluster) -> Result<Vec<Stage>> {
+        let stages = self.planner.next_stages(cluster)?;
+        self.schemas.extend(stages.iter().map(|stage| (stage.id, SchemaRef::clone(&stage.schema))));
+        Ok(stages)
+    }
+}
