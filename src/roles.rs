@@ -36,6 +36,10 @@ const EMBEDDED_SHUFFLE_PERCENT: u64 = 35;
 /// The share of an executor's budget that operators may claim. The rest is for row groups and blocks in flight.
 const OPERATORS_PERCENT: u64 = 70;
 
+/// The allocator holds on to some 60 MiB of freed buffers, which matters to a shuffle node with less than this.
+/// Returning them at once costs up to a second of system time for each GiB that passes.
+const LITTLE_MEMORY: u64 = 512 << 20;
+
 const BUILD: &str = env!("COLLET_BUILD");
 
 /// Within the 30 seconds that service managers commonly allow before they kill.
@@ -152,7 +156,11 @@ pub async fn executor(args: Worker, compute: Compute, identity: Identity, spill:
 pub async fn shuffle(args: Worker, space: Space, lease: Duration, spill: &mut Spill) -> Result<()> {
     let coordinator = link::endpoint(&args.coordinator)?;
     let (listener, address) = bind(&args.listen).await?;
-    let store = Store::new(space.memory_bytes(SHUFFLE_PERCENT), &spill.create(&space)?, lease)?;
+    let memory_bytes = space.memory_bytes(SHUFFLE_PERCENT);
+    if memory_bytes < LITTLE_MEMORY {
+        mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 0);
+    }
+    let store = Store::new(memory_bytes, &spill.create(&space)?, lease)?;
     announce("shuffle node", address);
     tokio::select! {
         result = Arc::clone(&store).serve(listener) => Ok(result?),

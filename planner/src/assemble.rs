@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use collet_operators::{Destination, Program};
 use collet_proto::StageId;
-use collet_storage::encode_splits;
+use collet_storage::{Split, encode_splits};
 use datafusion::common::Result;
 use itertools::Itertools;
 
@@ -101,6 +101,7 @@ impl Assembler<'_> {
 
 fn task(share: Share, destination: &Destination, may_split: bool) -> Task {
     let scanned = share.splits.iter().flat_map(|(_, splits, run)| &splits[run.clone()]);
+    let affinity = scanned.clone().next().map(Split::affinity);
     let scan = scanned.map(|split| Size { rows: split.rows, bytes: split.bytes }).sum();
     let splits = share.splits.into_iter().map(|(leaf, splits, run)| (leaf, Input::Splits(encode_splits(&splits[run]))));
     let finish = share.finish.map(|(join, part, parts)| {
@@ -115,6 +116,6 @@ fn task(share: Share, destination: &Destination, may_split: bool) -> Task {
         divisible_leaf: share.divisible_leaf.filter(|_| may_split),
         rows: share.rows,
         scan,
-        affinity: None,
+        affinity,
     }
 }

@@ -27,6 +27,9 @@ pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 /// The header in which a worker names its build. Plans and hashes mean the same only within one.
 pub const BUILD_HEADER: &str = "collet-build";
 
+/// Marks a Flight endpoint whose ticket a restarted coordinator will honour.
+pub const RESUMABLE: &str = "resumable";
+
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const PING: Duration = Duration::from_secs(2);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);

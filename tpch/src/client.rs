@@ -42,7 +42,10 @@ impl Client {
             let service = service.clone();
             async move {
                 let ticket = endpoint.ticket.context("the server gave no ticket for the result")?;
-                fetch(service, ticket).await.map_err(describe).map(|batches| batches.map_err(describe))
+                fetch(service, ticket, endpoint.app_metadata == link::RESUMABLE)
+                    .await
+                    .map_err(describe)
+                    .map(|batches| batches.map_err(describe))
             }
         });
         Ok((Arc::new(schema), parts.try_flatten().boxed()))
@@ -54,6 +57,7 @@ impl Client {
 async fn fetch(
     mut service: FlightSqlServiceClient<Channel>,
     ticket: Ticket,
+    is_resumable: bool,
 ) -> Result<BoxStream<'static, Result<RecordBatch, FlightError>>, FlightError> {
     let mut first_loss = None;
     loop {
@@ -62,7 +66,7 @@ async fn fetch(
             Ok(stream::iter(batches.try_next().await?).map(Ok).chain(batches).boxed())
         };
         match start.await {
-            Err(FlightError::Tonic(status)) if status.source().is_some() => {
+            Err(FlightError::Tonic(status)) if is_resumable && status.source().is_some() => {
                 if first_loss.get_or_insert_with(Instant::now).elapsed() > RESTART_WAIT {
                     return Err(FlightError::Tonic(status));
                 }

@@ -67,6 +67,10 @@ impl Engine {
         Ok(Self { driver: Driver::start(History::open(archive.clone())?), shuffle, archive })
     }
 
+    pub fn has_journal(&self) -> bool {
+        self.archive.is_some()
+    }
+
     /// A new journal, if there is anywhere to keep one.
     pub fn journal(&self, ticket: Bytes, origin: &Origin) -> Option<Journal> {
         Some(Journal::begin(self.archive.clone()?, ticket, origin.clone()))

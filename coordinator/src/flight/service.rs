@@ -19,6 +19,7 @@ use arrow_flight::{
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 use bytes::Bytes;
+use collet_proto::link::RESUMABLE;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use prost::Message;
@@ -117,6 +118,7 @@ impl FlightService for Service {
             other => return Err(unsupported_command(&other)),
         };
         let endpoint = FlightEndpoint::new().with_ticket(Ticket::new(ticket.encode_to_vec()));
+        let endpoint = if session.has_journal() { endpoint.with_app_metadata(RESUMABLE) } else { endpoint };
         let info = FlightInfo::new().try_with_schema(&schema).map_err(Error::from)?;
         Ok(Response::new(info.with_endpoint(endpoint).with_descriptor(descriptor).with_ordered(true)))
     }

@@ -108,6 +108,10 @@ impl Session {
         .await
     }
 
+    pub(crate) fn has_journal(&self) -> bool {
+        self.shared.engine.has_journal()
+    }
+
     pub(crate) fn set_user(&self, user: String) {
         *self.user.lock() = user;
     }
