@@ -138,7 +138,7 @@ pub struct Compute {
     slots: Option<NonZeroU16>,
     #[command(flatten)]
     pub space: Space,
-    /// The most table data to cache. There is no such cache yet, so any limit is met
+    /// The most of --memory that caches table data, up to half. 0 caches none [default: a fifth]
     #[arg(long, env = "COLLET_CACHE_SIZE", value_name = "SIZE", value_parser = size)]
     cache_size: Option<u64>,
 }
@@ -175,6 +175,11 @@ impl Compute {
     pub fn slots(&self) -> usize {
         let given = self.slots.map(NonZeroUsize::from);
         given.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get)
+    }
+
+    /// The data cache's part of a process's `budget`.
+    pub fn cache_bytes(&self, budget: u64) -> u64 {
+        self.cache_size.unwrap_or(budget / 5).min(budget / 2)
     }
 }
 

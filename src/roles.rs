@@ -40,6 +40,9 @@ const OPERATORS_PERCENT: u64 = 70;
 /// Returning them at once costs up to a second of system time for each GiB that passes.
 const LITTLE_MEMORY: u64 = 512 << 20;
 
+/// The share of either budget for reading ahead. Every share is of what the data cache leaves.
+const TRANSIT_PERCENT: u64 = 6;
+
 const BUILD: &str = env!("COLLET_BUILD");
 
 /// Within the 30 seconds that service managers commonly allow before they kill.
@@ -70,9 +73,8 @@ pub async fn embed(
     compute: &Compute,
     spill: &mut Spill,
 ) -> Result<Coordinator> {
-    let storage = open_storage(access, environment)?;
+    let (storage, percent) = share_with_storage(access, environment, compute, ALL_ROLES_PERCENT)?;
     let spill_dir = spill.create(&compute.space)?;
-    let percent = compute.space.memory_bytes(ALL_ROLES_PERCENT) / 100;
     let store = Store::new(percent * EMBEDDED_SHUFFLE_PERCENT, &spill_dir, Duration::ZERO)?;
     let shuffle = Client::new(Some(Arc::clone(&store)), Handle::current());
     let coordinator = Coordinator::start(state, data, Arc::clone(&storage), shuffle.clone()).await?;
@@ -109,8 +111,8 @@ pub async fn serve(args: Server, compute: Compute, spill: &mut Spill) -> Result<
 
 pub async fn coordinator(args: Server) -> Result<()> {
     let start = async {
-        let (storage, shuffle) =
-            (open_storage(access(&args), args.identity.environment())?, Client::new(None, Handle::current()));
+        let config = collet_storage::Config { environment: args.identity.environment(), ..Default::default() };
+        let (storage, shuffle) = (open_storage(access(&args), config)?, Client::new(None, Handle::current()));
         Ok(Coordinator::start(args.state.as_deref(), args.data.as_deref(), storage, shuffle).await?)
     };
     answer_clients(&args, start).await
@@ -140,10 +142,10 @@ async fn answer_clients(args: &Server, start: impl Future<Output = Result<Coordi
 pub async fn executor(args: Worker, compute: Compute, identity: Identity, spill: &mut Spill) -> Result<()> {
     let coordinator = link::endpoint(&args.coordinator)?;
     let (listener, address) = bind(&args.listen).await?;
-    let memory_bytes = compute.space.memory_bytes(EXECUTOR_PERCENT) / 100 * OPERATORS_PERCENT;
+    let (storage, percent) = share_with_storage(Access::Delegated, identity.environment(), &compute, EXECUTOR_PERCENT)?;
+    let memory_bytes = percent * OPERATORS_PERCENT;
     let spill_dir = spill.create(&compute.space)?;
     let config = collet_executor::Config { slots: compute.slots(), memory_bytes, spill_dir };
-    let storage = open_storage(Access::Delegated, identity.environment())?;
     let executor =
         Executor::new(config, storage, Client::new(None, Handle::current())).context("cannot start the executor")?;
     announce("executor", address);
@@ -201,8 +203,22 @@ fn access(args: &Server) -> Access {
     Access::Below(args.data.iter().chain(&args.allow).filter(|root| !root.is_empty()).cloned().collect())
 }
 
-fn open_storage(access: Access, environment: Environment) -> Result<Arc<Storage>, collet_coordinator::Error> {
-    Ok(Storage::with_config(access, collet_storage::Config { environment })?)
+/// Takes the data cache out of the process's budget, and returns a hundredth of the rest.
+fn share_with_storage(
+    access: Access,
+    environment: Environment,
+    compute: &Compute,
+    default_percent: u64,
+) -> Result<(Arc<Storage>, u64)> {
+    let budget = compute.space.memory_bytes(default_percent);
+    let cache_bytes = compute.cache_bytes(budget);
+    let percent = (budget - cache_bytes) / 100;
+    let config = collet_storage::Config { environment, cache_bytes, transit_bytes: percent * TRANSIT_PERCENT };
+    Ok((open_storage(access, config)?, percent))
+}
+
+fn open_storage(access: Access, config: collet_storage::Config) -> Result<Arc<Storage>, collet_coordinator::Error> {
+    Ok(Storage::with_config(access, config)?)
 }
 
 async fn bind(address: &str) -> Result<(TcpListener, SocketAddr)> {

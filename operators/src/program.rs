@@ -13,6 +13,7 @@ use prost::Message;
 
 use crate::Ranges;
 use crate::codec::{decode, decode_plan, encode_plan};
+use crate::operator::{Operator, OperatorExec};
 use crate::task::Task;
 use crate::write::write;
 
@@ -64,6 +65,12 @@ impl Program {
         let program: Self = decode(&task.spec.program)?;
         let context = program.context(&task, session)?;
         let plan = decode_plan(&program.plan, &context)?;
+        plan.apply(|node| {
+            if let Some(OperatorExec { operator: Operator::Read(read), .. }) = node.downcast_ref() {
+                read.prefetch(&task, &context)?;
+            }
+            Ok(TreeNodeRecursion::Continue)
+        })?;
         let mut output = match write(plan.execute(0, Arc::clone(&context))?, &program.destination, &context).await {
             _ if task.is_oversized() => wire::Output { oversized: true, ..wire::Output::default() },
             written => written?,

@@ -17,7 +17,7 @@ use datafusion::execution::TaskContext;
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::utils::collect_columns;
-use futures::{StreamExt, TryStreamExt};
+use futures::{StreamExt, TryFutureExt, TryStreamExt};
 
 use crate::codec::{decode_expr, decode_schema};
 use crate::conform;
@@ -104,28 +104,54 @@ impl Read {
         }))
     }
 
-    async fn open(&self, task: &Task, context: &Arc<TaskContext>) -> Result<(Batches, Sieve)> {
+    /// If this reads a table, starts fetching, so that the wait overlaps those for key filters and join tables.
+    pub(crate) fn prefetch(&self, task: &Task, context: &Arc<TaskContext>) -> Result<()> {
+        if let Ok(Source::Splits(_)) = task.input(self.leaf) {
+            let started = self.start(task, context)?;
+            task.started.lock().insert(self.leaf, started);
+        }
+        Ok(())
+    }
+
+    fn start(&self, task: &Task, context: &Arc<TaskContext>) -> Result<Started> {
         let schema = decode_schema(&self.source_schema)?;
         let filter = self.filter.as_ref().map(|filter| decode_expr(filter, &schema, context)).transpose()?;
         let columns = self.columns.iter().map(|&index| index as usize).collect();
         let mut sieve = Sieve { stripe: task.stripe(self.leaf), rows_passed: 0, filter, keys: vec![], columns };
-        for filter in &self.key_filters {
-            let key = decode_expr(&filter.key, &schema, context)?;
-            let set = task.shared.key_sets.get(filter.leaf, filter.key_set(task, context)).await?;
-            sieve.keys.push(KeyTest { key, set, seen: 0, kept: 0, resting: 0 });
-        }
+        let keys = self.key_filters.iter().map(|filter| decode_expr(&filter.key, &schema, context));
+        let mut keys = keys.collect::<Result<Vec<_>>>()?;
         let batches = match task.input(self.leaf)? {
             Source::Splits(splits) => {
                 let predicate = sieve.filter.clone();
-                let columns = sieve.narrow(&schema)?;
+                let columns = sieve.narrow(&schema, &mut keys)?;
                 let request = ReadRequest { layout: self.layout.clone(), splits: splits.clone(), columns, predicate };
                 task.services.storage.read(request, Arc::clone(context))?.boxed()
             }
-            Source::Shuffle(input) if self.broadcast => task.broadcast(input, schema, context).await?,
+            Source::Shuffle(input) if self.broadcast => {
+                let (task, input, context) = (Task::of(context)?, input.clone(), Arc::clone(context));
+                async move { task.broadcast(&input, schema, &context).await }.try_flatten_stream().boxed()
+            }
             Source::Shuffle(input) => task.read_shuffle(input, schema),
         };
+        Ok(Started { batches, sieve, keys })
+    }
+
+    async fn open(&self, task: &Task, context: &Arc<TaskContext>) -> Result<(Batches, Sieve)> {
+        let prefetched = task.started.lock().remove(&self.leaf);
+        let Started { batches, mut sieve, keys } = prefetched.map_or_else(|| self.start(task, context), Ok)?;
+        for (filter, key) in self.key_filters.iter().zip(keys) {
+            let set = task.shared.key_sets.get(filter.leaf, filter.key_set(task, context)).await?;
+            sieve.keys.push(KeyTest { key, set, seen: 0, kept: 0, resting: 0 });
+        }
         Ok((batches, sieve))
     }
+}
+
+/// A read whose key filters have their keys but not yet their sets.
+pub(crate) struct Started {
+    batches: Batches,
+    sieve: Sieve,
+    keys: Vec<Arc<dyn PhysicalExpr>>,
 }
 
 impl KeyFilter {
@@ -163,8 +189,8 @@ struct Sieve {
 
 impl Sieve {
     /// Returns the columns of `schema` that are needed, and from then on expects batches of just those.
-    fn narrow(&mut self, schema: &Schema) -> Result<Vec<usize>> {
-        let mut exprs: Vec<_> = self.filter.iter_mut().chain(self.keys.iter_mut().map(|test| &mut test.key)).collect();
+    fn narrow(&mut self, schema: &Schema, keys: &mut [Arc<dyn PhysicalExpr>]) -> Result<Vec<usize>> {
+        let mut exprs: Vec<_> = self.filter.iter_mut().chain(keys).collect();
         let used = exprs.iter().flat_map(|expr| collect_columns(expr)).map(|column| column.index());
         let needed = Vec::from_iter(used.chain(self.columns.iter().copied()).collect::<BTreeSet<_>>());
         let place = |index: usize| needed.partition_point(|&earlier| earlier < index);

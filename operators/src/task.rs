@@ -1,5 +1,6 @@
 //! What the operators of one attempt know about it and about their executor.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
@@ -18,6 +19,7 @@ use futures::stream::{BoxStream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 
 use crate::Shared;
+use crate::read::Started;
 
 pub(crate) type Batches = BoxStream<'static, Result<RecordBatch>>;
 
@@ -43,6 +45,8 @@ pub struct Task {
     pub(crate) spill_bytes: AtomicU64,
     /// Memory that is claimed until the attempt ends.
     pub(crate) claims: Mutex<Vec<MemoryReservation>>,
+    /// By leaf, the reads of tables that are fetching but that nothing has polled yet.
+    pub(crate) started: Mutex<HashMap<u32, Started>>,
 }
 
 impl Task {
@@ -60,6 +64,7 @@ impl Task {
             spilled_joins,
             spill_bytes,
             claims,
+            started: Mutex::default(),
         }
     }
 

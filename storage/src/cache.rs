@@ -9,11 +9,12 @@ use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
 use crate::formats::{Format, Summary};
-use crate::store::{Pinned, Store, blame};
+use crate::store::{FileReader, Pinned, Store, blame};
 use crate::wire::File;
 
 const CAPACITY_BYTES: usize = 256 << 20;
-const LOADS_AT_ONCE: usize = 16;
+const LOCAL_LOADS_AT_ONCE: usize = 16;
+const REMOTE_LOADS_AT_ONCE: usize = 128;
 
 type Key = (Pinned, Arc<Format>);
 
@@ -24,22 +25,37 @@ pub struct Summaries {
 
 impl Summaries {
     pub async fn get(&self, store: &Store, file: &Pinned, format: &Arc<Format>) -> Result<Arc<Summary>> {
-        let key = (file.clone(), Arc::clone(format));
+        let cached = self.cache.lock().get(&(file.clone(), Arc::clone(format)));
+        match cached {
+            Some(summary) => Ok(summary),
+            None => self.read(store.reader(file)?, format).await,
+        }
+    }
+
+    /// As [`get`](Self::get), for a file that is already open.
+    pub async fn read(&self, reader: FileReader, format: &Arc<Format>) -> Result<Arc<Summary>> {
+        let key = (reader.file.clone(), Arc::clone(format));
         if let Some(summary) = self.cache.lock().get(&key) {
             return Ok(summary);
         }
-        let (reader, format) = (store.reader(file)?, Arc::clone(format));
+        let format = Arc::clone(format);
         // A task of its own, so that files are parsed in parallel and a parser's panic is blamed on its file.
         let loaded = SpawnedTask::spawn(async move { format.summarise(reader).await }).await;
         let loaded = loaded.unwrap_or_else(|cause| Err(exec_datafusion_err!("the file may be corrupt: {cause}")));
-        let summary = Arc::new(loaded.map_err(|error| blame(&file.path, error))?);
+        let summary = Arc::new(loaded.map_err(|error| blame(&key.0.path, error))?);
         self.cache.lock().insert(key, Arc::clone(&summary));
         Ok(summary)
     }
 
     pub async fn get_all(&self, store: &Store, files: &[Arc<File>], format: &Arc<Format>) -> Result<Vec<Arc<Summary>>> {
         let loads: Vec<_> = files.iter().map(|file| self.get(store, &file.pinned, format)).collect();
-        stream::iter(loads).buffered(LOADS_AT_ONCE).try_collect().await
+        let is_remote = files.iter().any(|file| file.pinned.is_remote());
+        let at_once = if is_remote { REMOTE_LOADS_AT_ONCE } else { LOCAL_LOADS_AT_ONCE };
+        stream::iter(loads).buffered(at_once).try_collect().await
+    }
+
+    pub fn clear(&self) {
+        *self.cache.lock() = Generations::default();
     }
 }
 

@@ -11,9 +11,11 @@
 //! - A file that does not fit its table is an error that names the file.
 
 mod access;
+mod ahead;
 mod cache;
 mod columns;
 mod cost;
+mod data_cache;
 mod definition;
 mod formats;
 mod listing;
@@ -36,8 +38,10 @@ use datafusion::common::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 
 pub use crate::access::Access;
+use crate::ahead::Budget;
 use crate::cache::Summaries;
 pub use crate::cost::{Cost, Meter};
+use crate::data_cache::DataCache;
 pub use crate::definition::TableDefinition;
 pub use crate::read::ReadRequest;
 use crate::store::Store;
@@ -48,6 +52,10 @@ pub use crate::wire::{Split, encode_splits};
 #[derive(Debug, Default)]
 pub struct Config {
     pub environment: Environment,
+    /// For decoded columns. With 0, none are kept.
+    pub cache_bytes: u64,
+    /// For what is fetched ahead of its turn, and what is on its way into the cache.
+    pub transit_bytes: u64,
 }
 
 /// One process's way to the files, and what it remembers of them.
@@ -55,16 +63,30 @@ pub struct Config {
 pub struct Storage {
     store: Store,
     summaries: Summaries,
+    cache: Arc<DataCache>,
+    budget: Budget,
 }
 
 impl Storage {
-    /// With no credentials of its own.
+    /// With no credentials, data cache or prefetching.
     pub fn new(access: Access) -> Result<Arc<Storage>> {
         Self::with_config(access, Config::default())
     }
 
     pub fn with_config(access: Access, config: Config) -> Result<Arc<Storage>> {
-        Ok(Arc::new(Storage { store: Store::new(access, config.environment)?, summaries: Summaries::default() }))
+        let (store, budget) = (Store::new(access, config.environment)?, Budget::new(config.transit_bytes));
+        let cache = Arc::new(DataCache::new(config.cache_bytes, budget.clone()));
+        Ok(Arc::new(Storage { store, summaries: Summaries::default(), cache, budget }))
+    }
+
+    /// Forgets all data and footers.
+    pub fn drop_caches(&self) {
+        self.cache.clear();
+        self.summaries.clear();
+    }
+
+    pub fn cached_bytes(&self) -> u64 {
+        self.cache.bytes()
     }
 
     /// Names a table for each subfolder and each data file of `data`, in order of name.
@@ -83,8 +105,8 @@ impl Storage {
         Ok(Arc::new(Table::new(definition, format, &partitions, files.into_iter().zip(summaries).collect())?))
     }
 
-    /// Streams `request.columns` of the splits, in order.
+    /// Streams `request.columns` of the splits, in order. Fetching starts at once.
     pub fn read(&self, request: ReadRequest, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        read::stream(self.store.clone(), self.summaries.clone(), request, context.session_config().batch_size())
+        read::stream(self, request, context.session_config().batch_size())
     }
 }

@@ -53,6 +53,15 @@ impl Member {
         Ok(Member { file, summary, sources })
     }
 
+    /// The places in the file of those of `columns` that it holds, in order.
+    pub fn places(&self, columns: &[usize]) -> Vec<usize> {
+        let places = columns.iter().filter_map(|&column| match self.sources[column] {
+            Source::Stored(place) => Some(place),
+            Source::Partition(_) | Source::Absent => None,
+        });
+        places.sorted().dedup().collect()
+    }
+
     fn stored_bytes(&self, group: usize, columns: &[usize]) -> u64 {
         let Some(footer) = &self.summary.footer else {
             return self.file.pinned.size / self.summary.group_rows.len() as u64;
@@ -119,6 +128,8 @@ impl Table {
                 bytes: member.stored_bytes(group, columns),
                 file: Arc::clone(&member.file),
                 group,
+                summary: Arc::clone(&member.summary),
+                places: member.places(columns),
             });
         Ok(splits.collect())
     }

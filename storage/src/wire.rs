@@ -11,7 +11,8 @@ use datafusion::common::{Result, internal_datafusion_err};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::formats::Format;
+use crate::formats::parquet_read::{self, Group};
+use crate::formats::{Footer, Format, Summary};
 use crate::store::{Pinned, StoreOptions};
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,13 +31,9 @@ pub struct Split {
     pub bytes: u64,
     pub(crate) file: Arc<File>,
     pub(crate) group: usize,
-}
-
-/// Consecutive splits of one file.
-#[derive(Serialize, Deserialize)]
-pub struct Run {
-    pub file: Arc<File>,
-    pub groups: Vec<usize>,
+    pub(crate) summary: Arc<Summary>,
+    /// The places in the file of the columns asked for, in order. A task can read no others.
+    pub(crate) places: Vec<usize>,
 }
 
 impl Split {
@@ -44,18 +41,54 @@ impl Split {
     pub fn affinity(&self) -> u64 {
         BuildHasherDefault::<DefaultHasher>::default().hash_one((&self.file.pinned, self.group))
     }
+
+    /// Whether reading this starts with a round trip to a store.
+    pub fn is_remote(&self) -> bool {
+        self.file.pinned.is_remote()
+    }
 }
 
+/// Consecutive splits of one file.
+#[derive(Serialize, Deserialize)]
+pub struct Run {
+    pub file: Arc<File>,
+    pub groups: Vec<usize>,
+    /// For a Parquet file, one for each of `groups`.
+    pub row_groups: Vec<Group>,
+    /// Which of the task's [shells](parquet_read::shell) describes the file. With none, the file itself is asked.
+    pub shell: Option<usize>,
+}
+
+/// A line of JSON, then the shells that it refers to. So a task fetches no footer, and is sent only its part of one.
 pub fn encode_splits(splits: &[Split]) -> Bytes {
-    let run = |splits: &[Split]| Run {
-        file: Arc::clone(&splits[0].file),
-        groups: splits.iter().map(|split| split.group).collect(),
-    };
-    to_json(&splits.chunk_by(|a, b| a.file == b.file).map(run).collect::<Vec<_>>()).into()
+    let mut shells: Vec<(&Footer, Bytes)> = Vec::new();
+    let mut runs = Vec::new();
+    for splits in splits.chunk_by(|a, b| a.file == b.file) {
+        let footer = splits[0].summary.footer.as_ref();
+        let shell = footer.and_then(|footer| {
+            if !shells.last().is_some_and(|(last, _)| parquet_read::has_same_shell(last, footer)) {
+                shells.push((footer, parquet_read::shell(footer)?));
+            }
+            Some(shells.len() - 1)
+        });
+        runs.push(Run {
+            file: Arc::clone(&splits[0].file),
+            groups: splits.iter().map(|split| split.group).collect(),
+            row_groups: splits.iter().filter_map(|it| Some(Group::new(footer?, it.group, &it.places))).collect(),
+            shell,
+        });
+    }
+    let mut bytes = to_json(&(runs, shells.iter().map(|(_, shell)| shell.len()).collect::<Vec<_>>()));
+    bytes.push(b'\n');
+    shells.iter().for_each(|(_, shell)| bytes.extend_from_slice(shell));
+    bytes.into()
 }
 
-pub fn decode_splits(bytes: &[u8]) -> Result<Vec<Run>> {
-    from_json(bytes)
+pub fn decode_splits(bytes: &Bytes) -> Result<(Vec<Run>, Vec<Bytes>)> {
+    let line = bytes.split(|&byte| byte == b'\n').next().unwrap_or_default();
+    let (runs, lengths): (_, Vec<usize>) = from_json(line)?;
+    let mut rest = bytes.slice(line.len() + 1..);
+    Ok((runs, lengths.into_iter().map(|length| rest.split_to(length)).collect()))
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ mod json;
 mod json_shape;
 mod options;
 mod parquet_footer;
-mod parquet_read;
+pub mod parquet_read;
 mod text;
 mod text_read;
 
@@ -14,11 +14,10 @@ use arrow::datatypes::Fields;
 use datafusion::common::{Result, plan_err};
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
-use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 pub use self::options::{Kind, Options};
-pub use self::parquet_footer::{Footer, StoredColumn};
+pub use self::parquet_footer::{Footer, StoredColumn, describe};
 pub use self::text::as_text;
 use crate::columns;
 use crate::location::file_name;
@@ -58,6 +57,8 @@ pub struct FileScan<'a> {
     pub columns: &'a [usize],
     pub groups: Vec<usize>,
     pub batch_rows: usize,
+    /// A Parquet file is read one row group at a time, and that is fetched beforehand.
+    pub row_group: Option<parquet_read::Loaded>,
 }
 
 impl FileScan<'_> {
@@ -71,11 +72,7 @@ impl FileScan<'_> {
 
     /// The places in the file of the wanted columns.
     fn places(&self) -> Vec<usize> {
-        let places = self.columns.iter().filter_map(|&column| match self.member.sources[column] {
-            Source::Stored(place) => Some(place),
-            Source::Partition(_) | Source::Absent => None,
-        });
-        places.sorted().dedup().collect()
+        self.member.places(self.columns)
     }
 }
 

@@ -21,7 +21,7 @@ use crate::store::FileReader;
 use crate::types;
 
 /// Most footers fit in this, and so take one read.
-const TAIL_BYTES: u64 = 128 << 10;
+const TAIL_BYTES: u64 = 256 << 10;
 /// What Arrow spends on each string besides its text.
 const VIEW_BYTES: u64 = 16;
 
@@ -46,8 +46,13 @@ pub struct StoredColumn {
 }
 
 pub async fn summarise(reader: &FileReader) -> Result<Summary> {
-    let metadata = Arc::new(ParquetMetaDataReader::decode_metadata(&fetch(reader).await?)?);
-    check_extents(&metadata, reader.file.size)?;
+    describe(&fetch(reader).await?, reader.file.size)
+}
+
+/// `size` is that of the footer's file.
+pub fn describe(footer: &[u8], size: u64) -> Result<Summary> {
+    let metadata = Arc::new(ParquetMetaDataReader::decode_metadata(footer)?);
+    check_extents(&metadata, size)?;
     let arrow = with_table_types(Arc::clone(&metadata))?;
     let shown = |field: &Arc<Field>| Field::new(field.name(), field.data_type().clone(), true);
     let fields: Fields = arrow.schema().fields().iter().map(shown).collect();

@@ -1,46 +1,235 @@
-//! Decodes row groups of a Parquet file whose footer is already known.
-//!
-//! The decoder asks for the wanted column chunks of one row group at a time, and lets them go before the next.
+//! Fetches and decodes a row group of a Parquet file, from the part of its footer that the coordinator sent.
 
-use arrow::array::RecordBatch;
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
+use arrow::datatypes::Schema;
 use async_stream::try_stream;
-use datafusion::common::{Result, exec_err, internal_err};
+use bytes::Bytes;
+use datafusion::common::{Result, exec_err, internal_datafusion_err, internal_err};
 use futures::Stream;
-use parquet::DecodeResult;
-use parquet::arrow::ProjectionMask;
-use parquet::arrow::push_decoder::{ParquetPushDecoder, ParquetPushDecoderBuilder};
+use itertools::Itertools;
+use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, RowGroups};
+use parquet::arrow::{ARROW_SCHEMA_META_KEY, ProjectionMask, parquet_to_arrow_field_levels};
+use parquet::basic::CompressionCodec;
+use parquet::column::page::{PageIterator, PageReader};
+use parquet::errors::ParquetError;
+use parquet::file::metadata::{
+    ColumnChunkMetaData, FileMetaData, ParquetMetaData, ParquetMetaDataWriter, RowGroupMetaData,
+};
+use parquet::file::serialized_reader::SerializedPageReader;
+use serde::{Deserialize, Serialize};
 
-use super::FileScan;
+use super::{FileScan, Footer};
+use crate::data_cache::{DataCache, Decoded, Key, Offer, Part};
+use crate::store::Pinned;
+
+/// Where a row group keeps the columns that a scan wants.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Group {
+    index: usize,
+    rows: usize,
+    chunks: Vec<Chunk>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Chunk {
+    /// Of the top-level column that this leaf belongs to.
+    place: usize,
+    leaf: usize,
+    range: Range<u64>,
+    codec: i32,
+}
+
+impl Group {
+    pub fn new(footer: &Footer, index: usize, places: &[usize]) -> Group {
+        let (group, schema) = (footer.arrow.metadata().row_group(index), footer.arrow.parquet_schema());
+        let chunks = group.columns().iter().enumerate().filter_map(|(leaf, chunk)| {
+            let (place, (start, length)) = (schema.get_column_root_idx(leaf), chunk.byte_range());
+            let codec = chunk.compression_codec() as i32;
+            places.binary_search(&place).is_ok().then_some(Chunk { place, leaf, range: start..start + length, codec })
+        });
+        Group { index, rows: group.num_rows() as usize, chunks: chunks.collect() }
+    }
+
+    fn key(&self, file: &Pinned, place: usize, batch_rows: usize) -> Key {
+        Key { file: file.clone(), batch_rows, part: Part::Chunk { group: self.index, place } }
+    }
+
+    /// Takes from the cache what it has, which leaves [`Loaded::missing`] to be fetched.
+    pub fn load(mut self, file: &Pinned, batch_rows: usize, cache: &Arc<DataCache>) -> Loaded {
+        let places = self.chunks.iter().map(|chunk| chunk.place).dedup();
+        let cached = places.filter_map(|place| Some((place, cache.get(&self.key(file, place, batch_rows))?)));
+        let cached = cached.collect_vec();
+        self.chunks.retain(|chunk| cached.binary_search_by_key(&chunk.place, |(place, _)| *place).is_err());
+        Loaded { group: self, cached, fetched: Vec::new(), cache: Arc::clone(cache) }
+    }
+}
+
+/// The footer without its row groups, which is all that files of one schema have in common. `None` if the schema has
+/// a type that is too new to be written again.
+pub fn shell(footer: &Footer) -> Option<Bytes> {
+    let file = footer.arrow.metadata().file_metadata();
+    let pairs = file.key_value_metadata().into_iter().flatten().filter(|pair| pair.key == ARROW_SCHEMA_META_KEY);
+    let file =
+        FileMetaData::new(file.version(), 0, None, Some(pairs.cloned().collect()), file.schema_descr_ptr(), None);
+    let mut bytes = Vec::new();
+    ParquetMetaDataWriter::new(&mut bytes, &ParquetMetaData::new(file, Vec::new())).finish().ok()?;
+    // The length and the magic word.
+    bytes.truncate(bytes.len() - 8);
+    Some(bytes.into())
+}
+
+pub fn has_same_shell(a: &Footer, b: &Footer) -> bool {
+    a.arrow.schema().fields() == b.arrow.schema().fields() && a.arrow.parquet_schema() == b.arrow.parquet_schema()
+}
+
+/// A row group's wanted columns, each either decoded or as it is stored.
+pub struct Loaded {
+    /// Has only the chunks that were not cached.
+    group: Group,
+    /// By place, in order.
+    cached: Vec<(usize, Decoded)>,
+    /// The bytes of each of [`Loaded::missing`].
+    pub fetched: Vec<Bytes>,
+    cache: Arc<DataCache>,
+}
+
+impl Loaded {
+    pub fn missing(&self) -> Vec<Range<u64>> {
+        self.group.chunks.iter().map(|chunk| chunk.range.clone()).collect()
+    }
+
+    pub fn cache_hits(&self) -> u64 {
+        self.cached.len() as u64
+    }
+
+    /// What this holds once it is fetched. A cached column counts, since it may be evicted meanwhile.
+    pub fn bytes(&self) -> u64 {
+        let stored = self.group.chunks.iter().map(|chunk| chunk.range.end - chunk.range.start);
+        stored.chain(self.cached.iter().map(|(_, decoded)| decoded.bytes)).sum()
+    }
+}
 
 pub fn read<'a>(scan: &'a FileScan) -> impl Stream<Item = Result<RecordBatch>> + Send + 'a {
     try_stream! {
-        let mut decoder = decoder(scan)?;
-        let mut rows = 0;
-        loop {
-            match decoder.try_decode()? {
-                DecodeResult::NeedsData(ranges) => {
-                    let chunks = scan.reader.ranges(&ranges).await?;
-                    decoder.push_ranges(ranges, chunks)?;
-                }
-                DecodeResult::Data(batch) => {
-                    rows += batch.num_rows() as u64;
-                    yield batch;
-                }
-                DecodeResult::Finished => break,
-            }
+        let (loaded, footer) = scan.row_group.as_ref().zip(scan.member.summary.footer.as_ref()).ok_or_else(|| {
+            internal_datafusion_err!("a Parquet file came without its footer")
+        })?;
+        let Loaded { group, cached, cache, .. } = loaded;
+        let decoded = group.chunks.iter().map(|chunk| chunk.place).dedup().collect_vec();
+        let places = decoded.iter().chain(cached.iter().map(|(place, _)| place)).copied().collect_vec();
+        if !scan.places().iter().all(|place| places.contains(place)) {
+            internal_err!("a split lacks a column that its task reads")?;
         }
-        let expected: u64 = scan.groups.iter().map(|&group| scan.member.summary.group_rows[group]).sum();
-        if rows != expected {
-            exec_err!("the file is corrupt: its footer promises {expected} rows where there are {rows}")?;
+        let schema = Arc::new(Schema::new(scan.member.summary.fields.clone()).project(&places)?);
+        let offer = |&place: &usize| cache.offer(group.key(&scan.reader.file, place, scan.batch_rows));
+        let mut offers = decoded.iter().map(offer).collect_vec();
+        let mut decoder = decoder(scan, footer, loaded, &decoded, &offers)?;
+        for (batch, start) in (0..group.rows).step_by(scan.batch_rows).enumerate() {
+            let rows = scan.batch_rows.min(group.rows - start);
+            let mut arrays = next_arrays(&mut decoder, rows, start, group.rows)?;
+            offers.iter_mut().zip(&arrays).for_each(|(offer, array)| offer.push(array));
+            if start + rows == group.rows {
+                next_arrays(&mut decoder, 0, group.rows, group.rows)?;
+                // Before the last batch, after which a scan with a limit may never come back.
+                offers.drain(..).for_each(Offer::finish);
+            }
+            arrays.extend(cached.iter().map(|(_, decoded)| Arc::clone(&decoded.arrays[batch])));
+            let options = RecordBatchOptions::new().with_row_count(Some(rows));
+            yield RecordBatch::try_new_with_options(Arc::clone(&schema), arrays, &options)?;
         }
     }
 }
 
-fn decoder(scan: &FileScan) -> Result<ParquetPushDecoder> {
-    let Some(footer) = &scan.member.summary.footer else { return internal_err!("a Parquet file has no footer") };
-    let builder = ParquetPushDecoderBuilder::new_with_metadata(footer.arrow.clone())
-        .with_projection(ProjectionMask::roots(footer.arrow.parquet_schema(), scan.places()))
-        .with_row_groups(scan.groups.clone())
-        .with_batch_size(scan.batch_rows);
-    Ok(builder.build()?)
+/// The next `rows` of the decoded columns, which have given `before` of their `promised` rows.
+fn next_arrays(
+    decoder: &mut Option<ParquetRecordBatchReader>,
+    rows: usize,
+    before: usize,
+    promised: usize,
+) -> Result<Vec<ArrayRef>> {
+    let Some(decoder) = decoder else { return Ok(Vec::new()) };
+    let batch = decoder.next().transpose()?;
+    let (arrays, found) = batch.map(|batch| (batch.columns().to_vec(), batch.num_rows())).unwrap_or_default();
+    if found != rows {
+        return exec_err!(
+            "the file is corrupt: its footer promises {promised} rows where there are {}",
+            before + found
+        );
+    }
+    Ok(arrays)
 }
+
+/// `None` if there is nothing to decode.
+fn decoder(
+    scan: &FileScan,
+    footer: &Footer,
+    loaded: &Loaded,
+    places: &[usize],
+    offers: &[Offer],
+) -> Result<Option<ParquetRecordBatchReader>> {
+    if places.is_empty() {
+        return Ok(None);
+    }
+    let own = |(chunk, bytes): (&Chunk, &Bytes)| {
+        let is_kept = offers[places.partition_point(|&place| place < chunk.place)].is_open();
+        // Strings point into uncompressed pages, and in the cache would pin all of the response that held them.
+        if is_kept && scan.reader.file.is_remote() { Bytes::copy_from_slice(bytes) } else { bytes.clone() }
+    };
+    let bytes = loaded.group.chunks.iter().zip(&loaded.fetched).map(own).collect();
+    let pages = Pages { metadata: footer.arrow.metadata(), group: &loaded.group, bytes };
+    let schema = footer.arrow.parquet_schema();
+    let mask = ProjectionMask::roots(schema, places.iter().copied());
+    let levels = parquet_to_arrow_field_levels(schema, mask, Some(footer.arrow.schema().fields()))?;
+    Ok(Some(ParquetRecordBatchReader::try_new_with_row_groups(&levels, &pages, scan.batch_rows, None)?))
+}
+
+/// Fetched chunks, as the decoder asks for them.
+struct Pages<'a> {
+    metadata: &'a ParquetMetaData,
+    group: &'a Group,
+    bytes: Vec<Bytes>,
+}
+
+impl RowGroups for Pages<'_> {
+    fn num_rows(&self) -> usize {
+        self.group.rows
+    }
+
+    fn column_chunks(&self, leaf: usize) -> Result<Box<dyn PageIterator>, ParquetError> {
+        let unknown = || ParquetError::General(format!("leaf column {leaf} is not described"));
+        let at = self.group.chunks.binary_search_by_key(&leaf, |chunk| chunk.leaf).map_err(|_| unknown())?;
+        let (chunk, bytes) = (&self.group.chunks[at], self.bytes[at].clone());
+        let codec =
+            CompressionCodec::VARIANTS.iter().find(|&&codec| codec as i32 == chunk.codec).ok_or_else(unknown)?;
+        let described = ColumnChunkMetaData::builder(self.metadata.file_metadata().schema_descr().column(leaf))
+            .set_compression_codec(*codec)
+            .set_total_compressed_size(bytes.len() as i64)
+            .build()?;
+        let pages = SerializedPageReader::new(Arc::new(bytes), &described, self.group.rows, None)?;
+        Ok(Box::new(OneChunk(Some(Box::new(pages)))))
+    }
+
+    /// Asked for only by virtual columns.
+    fn row_groups(&self) -> Box<dyn Iterator<Item = &RowGroupMetaData> + '_> {
+        Box::new(std::iter::empty())
+    }
+
+    fn metadata(&self) -> &ParquetMetaData {
+        self.metadata
+    }
+}
+
+struct OneChunk(Option<Box<dyn PageReader>>);
+
+impl Iterator for OneChunk {
+    type Item = Result<Box<dyn PageReader>, ParquetError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.0.take().map(Ok)
+    }
+}
+
+impl PageIterator for OneChunk {}

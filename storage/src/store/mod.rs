@@ -46,6 +46,12 @@ pub struct Pinned {
     generation: u64,
 }
 
+impl Pinned {
+    pub fn is_remote(&self) -> bool {
+        Remote::of(&self.path).is_some()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 enum Version {
     /// A strong ETag, which the store itself can be asked to compare.
@@ -200,7 +206,11 @@ impl Store {
 
     pub fn reader(&self, file: &Pinned) -> Result<FileReader> {
         let object = self.place(&file.path)?.map(|place| (place.client, place.key));
-        Ok(FileReader { object, meter: self.meter.clone(), file: file.clone() })
+        Ok(FileReader { object, meter: self.meter.clone(), file: file.clone(), whole: None })
+    }
+
+    pub fn count_cache_hits(&self, hits: u64) {
+        self.meter.count(|cost| cost.cache_hits += hits);
     }
 }
 

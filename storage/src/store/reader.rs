@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use datafusion::common::{Result, exec_datafusion_err, exec_err};
-use futures::future::try_join_all;
+use futures::future::{BoxFuture, FutureExt, ready, try_join_all};
 use object_store::path::Path;
 use object_store::{Error, GetOptions};
 
 use super::clients::Client;
 use super::failure::{changed, deleted, explain};
-use super::{Pinned, Version, local, ranges, remote};
+use super::{Pinned, Version, local, ranges, remote, transport};
 use crate::cost::Meter;
 
 /// Callers [`blame`](super::blame) its errors on the path.
@@ -21,27 +21,37 @@ pub struct FileReader {
     pub(super) object: Option<(Arc<Client>, Path)>,
     pub(super) meter: Meter,
     pub file: Pinned,
+    /// All of the file, if it has been fetched already.
+    pub whole: Option<Bytes>,
 }
 
 impl FileReader {
-    pub async fn ranges(&self, wanted: &[Range<u64>]) -> Result<Vec<Bytes>> {
+    /// Starts to read, and goes on whether or not the future is polled. The reader has `lead` bytes to decode first.
+    pub fn start(&self, wanted: Vec<Range<u64>>, lead: u64) -> BoxFuture<'static, Result<Vec<Bytes>>> {
         if wanted.iter().any(|range| range.start > range.end || range.end > self.file.size) {
-            return exec_err!("the file is corrupt: it refers to bytes beyond its end");
+            return ready(exec_err!("the file is corrupt: it refers to bytes beyond its end")).boxed();
         }
-        let Some((client, key)) = &self.object else {
+        if let Some(whole) = self.whole.clone().or(wanted.is_empty().then(Bytes::new)) {
+            return ready(Ok(wanted.iter().map(|it| whole.slice(it.start as usize..it.end as usize)).collect()))
+                .boxed();
+        }
+        let reader = self.clone();
+        let Some((client, key)) = self.object.clone() else {
             self.meter.count(|cost| cost.bytes += wanted.iter().map(|range| range.end - range.start).sum::<u64>());
-            let (file, wanted) = (self.file.clone(), wanted.to_vec());
-            let read = tokio::task::spawn_blocking(move || local::read(&file, &wanted)).await;
-            return read.map_err(|cause| exec_datafusion_err!("{cause}"))?;
+            let read = transport::spawn_blocking(move || local::read(&reader.file, &wanted));
+            return async { read.await.map_err(|cause| exec_datafusion_err!("{cause}"))? }.boxed();
         };
-        let requests = ranges::requests(wanted);
-        let answers = try_join_all(requests.iter().map(|range| self.get(client, key, range.clone())));
-        let answers = self.meter.watch(answers).await?;
-        Ok(wanted.iter().map(|range| ranges::assemble(range, &requests, &answers)).collect())
+        let fetch = async move {
+            let requests = ranges::requests(&wanted, lead);
+            let answers = try_join_all(requests.iter().map(|range| reader.get(&client, &key, range.clone())));
+            let answers = reader.meter.watch(answers).await?;
+            Ok(wanted.iter().map(|range| ranges::assemble(range, &requests, &answers)).collect())
+        };
+        transport::spawn(fetch).boxed()
     }
 
     pub async fn range(&self, range: Range<u64>) -> Result<Bytes> {
-        Ok(self.ranges(&[range]).await?.swap_remove(0))
+        Ok(self.start(vec![range], ranges::ORDINARY_LEAD).await?.swap_remove(0))
     }
 
     async fn get(&self, client: &Client, key: &Path, range: Range<u64>) -> Result<Bytes> {

@@ -56,6 +56,10 @@ pub fn spawn<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) 
     async { task.await.unwrap_or_else(|failure| std::panic::resume_unwind(failure.into_panic())) }
 }
 
+pub fn spawn_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> AbortOnDropHandle<T> {
+    AbortOnDropHandle::new(IO.spawn_blocking(work))
+}
+
 /// What the clients of a process share.
 pub struct Network {
     follows_redirects: bool,

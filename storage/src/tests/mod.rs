@@ -36,7 +36,8 @@ impl Fixture {
     fn new() -> Fixture {
         let folder = TempDir::new().unwrap();
         let root = folder.path().canonicalize().unwrap();
-        Fixture { root, storage: Storage::new(Access::Anywhere).unwrap(), _folder: folder }
+        let config = crate::Config { transit_bytes: 1 << 20, ..Default::default() };
+        Fixture { root, storage: Storage::with_config(Access::Anywhere, config).unwrap(), _folder: folder }
     }
 
     fn path(&self, name: &str) -> String {

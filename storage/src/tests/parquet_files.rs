@@ -133,9 +133,9 @@ async fn a_read_covers_exactly_its_splits_and_columns() {
     f.parquet("a.parquet", "SELECT value k, -value v FROM range(6)").await;
     f.parquet("b.parquet", "SELECT value k, -value v FROM range(6, 9)").await;
     let table = f.open("$").await.unwrap();
-    let splits = table.splits(&[0], None).unwrap();
+    let splits = table.splits(&[0, 1], None).unwrap();
     assert_eq!(splits.iter().map(|split| split.rows).collect_vec(), [2, 2, 2, 2, 1]);
-    assert!(0 < splits[0].bytes && splits[0].bytes < table.splits(&[0, 1], None).unwrap()[0].bytes);
+    assert!((1..splits[0].bytes).contains(&table.splits(&[0], None).unwrap()[0].bytes));
     let chosen = [2, 0, 4].map(|index| splits[index].clone());
     expect!["-4, 4, -4 | -5, 5, -5 | 0, 0, 0 | -1, 1, -1 | -8, 8, -8"]
         .assert_eq(&rows(&f.read(&table, &chosen, &[1, 0, 1]).await.unwrap()));
