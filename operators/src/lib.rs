@@ -20,7 +20,7 @@ mod write;
 
 pub use codec::{encode_expr, encode_schema};
 pub use join::{Join, Sharing, emits_build_rows};
-pub use operator::{Claim, Concat, Operator};
+pub use operator::{Claim, Concat, Operator, Store};
 pub use program::{Destination, Program};
 pub use ranges::Ranges;
 pub use read::{KeyFilter, Read};

@@ -32,6 +32,8 @@ pub enum Operator {
     Concat(Concat),
     #[prost(message, tag = "4")]
     Claim(Claim),
+    #[prost(message, tag = "5")]
+    Store(Store),
 }
 
 impl Operator {
@@ -92,6 +94,28 @@ impl Claim {
     }
 }
 
+/// Writes its input to hidden files, and gives a row for each. They count only if the attempt is committed.
+#[derive(Clone, PartialEq, prost::Message)]
+#[prost(skip_debug)]
+pub struct Store {
+    /// From [`Sink::encode`](collet_storage::Sink::encode). It may hold a store's secrets.
+    #[prost(bytes = "bytes", tag = "1")]
+    pub sink: bytes::Bytes,
+}
+
+impl Store {
+    fn execute(&self, input: &Arc<dyn ExecutionPlan>, context: Arc<TaskContext>) -> Result<Batches> {
+        let (task, sink, rows) = (Task::of(&context)?, self.sink.clone(), input.execute(0, Arc::clone(&context))?);
+        Ok(futures::stream::once(async move { task.services.storage.write(&sink, rows, &context).await }).boxed())
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Store").finish_non_exhaustive()
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct OperatorExec {
     pub operator: Operator,
@@ -112,6 +136,7 @@ impl ExecutionPlan for OperatorExec {
             Operator::Join(_) => "Join",
             Operator::Concat(_) => "Concat",
             Operator::Claim(_) => "Claim",
+            Operator::Store(_) => "Store",
         }
     }
 
@@ -139,6 +164,7 @@ impl ExecutionPlan for OperatorExec {
             Operator::Read(read) => read.execute(self.schema(), context),
             Operator::Join(join) => join.execute(&self.inputs[0], &self.inputs[1], self.schema(), context),
             Operator::Claim(claim) => claim.execute(&self.inputs[0], context),
+            Operator::Store(store) => store.execute(&self.inputs[0], context),
             Operator::Concat(_) => Ok(concat(self.inputs.clone(), self.schema(), context)),
         }?;
         // A task can be cancelled only when it yields, and input in memory never makes it wait.

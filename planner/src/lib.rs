@@ -18,9 +18,11 @@ mod settings;
 mod stage;
 #[cfg(test)]
 mod tests;
+mod write;
 
 pub use import::{collet_table, work_table};
 pub use library::Slot;
 pub use residual::Planner;
 pub use settings::{Settings, Speculation, session_state};
 pub use stage::{Cluster, Exchange, Finish, Input, Output, Size, Stage, Task};
+pub use write::Write;

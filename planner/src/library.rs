@@ -20,6 +20,7 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use datafusion::physical_planner::{DefaultPhysicalPlanner, ExtensionPlanner, PhysicalPlanner};
 
+use crate::Write;
 use crate::lower::{Exec, rename};
 
 /// A logical leaf that stands for a physical plan.
@@ -116,10 +117,13 @@ impl ExtensionPlanner for FillSlots {
         _: &dyn PhysicalPlanner,
         node: &dyn UserDefinedLogicalNode,
         _: &[&LogicalPlan],
-        _: &[Exec],
+        inputs: &[Exec],
         _: &dyn Session,
         _: &PhysicalPlanningContext,
     ) -> Result<Option<Exec>> {
+        if let Some(write) = node.as_any().downcast_ref::<Write>() {
+            return Ok(Some(write.lower(Arc::clone(&inputs[0]))));
+        }
         let filled = node.as_any().downcast_ref::<Slot>().map(|slot| match &slot.content {
             Content::Input(index) => rename(Arc::clone(&self.0[*index]), slot.schema.fields()),
             Content::Fixed(rows) => Ok(Arc::clone(rows)),

@@ -66,7 +66,7 @@ impl Guard {
         if is_allowed {
             return Ok(());
         }
-        plan_err!("{path} is outside the folders that this server may read; start the server with --allow to add one")
+        plan_err!("{path} is outside the folders that this server may use; start the server with --allow to add one")
     }
 }
 

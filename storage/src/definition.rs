@@ -16,12 +16,12 @@ use crate::{columns, location, types};
 pub struct TableDefinition {
     pub(crate) locations: Vec<String>,
     /// Absent when the names of the files decide.
-    kind: Option<Kind>,
-    options: Options,
+    pub(crate) kind: Option<Kind>,
+    pub(crate) options: Options,
     #[serde(default, skip_serializing_if = "StoreOptions::is_empty")]
     pub(crate) store: StoreOptions,
     /// The declared columns, if any, as an Arrow schema.
-    columns: Vec<u8>,
+    pub(crate) columns: Vec<u8>,
     pub(crate) partitioned_by: Vec<String>,
 }
 

@@ -31,6 +31,7 @@ mod tests;
 mod types;
 mod values;
 mod wire;
+mod write;
 
 use std::sync::Arc;
 
@@ -48,6 +49,8 @@ use crate::store::Store;
 pub use crate::store::{Environment, StoreOptions, Unavailable};
 pub use crate::table::Table;
 pub use crate::wire::{Split, encode_splits};
+pub use crate::write::{Clauses, Home, Sink, Staged, Target, Write, Written};
+use crate::write::{Logs, Walked};
 
 #[derive(Debug, Default)]
 pub struct Config {
@@ -65,6 +68,7 @@ pub struct Storage {
     summaries: Summaries,
     cache: Arc<DataCache>,
     budget: Budget,
+    logs: Logs,
 }
 
 impl Storage {
@@ -76,7 +80,7 @@ impl Storage {
     pub fn with_config(access: Access, config: Config) -> Result<Arc<Storage>> {
         let (store, budget) = (Store::new(access, config.environment)?, Budget::new(config.transit_bytes));
         let cache = Arc::new(DataCache::new(config.cache_bytes, budget.clone()));
-        Ok(Arc::new(Storage { store, summaries: Summaries::default(), cache, budget }))
+        Ok(Arc::new(Storage { store, summaries: Summaries::default(), cache, budget, logs: Logs::default() }))
     }
 
     /// Forgets all data and footers.
@@ -98,7 +102,8 @@ impl Storage {
     /// Lists the table's files now, as a snapshot for one query.
     pub async fn open(&self, definition: &TableDefinition) -> Result<Arc<Table>> {
         let store = self.store.with(&definition.store).snapshot();
-        let listed = listing::list(&store, &definition.locations).await?;
+        let Walked { files: listed, recorded, .. } = listing::list(&store, &self.logs, &definition.locations).await?;
+        let definition = &definition.as_written(recorded)?;
         let (partitions, files) = partitions::extract(listed)?;
         let format = Arc::new(definition.format(&files, &partitions)?);
         let summaries = self.summaries.get_all(&store, &files, &format).await?;

@@ -1,6 +1,7 @@
 //! Finds the files of a table, and the tables of a folder.
 
 use std::collections::HashMap;
+use std::time::Instant;
 
 use datafusion::common::{Result, plan_datafusion_err, plan_err};
 use glob::Pattern;
@@ -9,6 +10,7 @@ use itertools::Itertools;
 use crate::formats::split_extension;
 use crate::location::file_name;
 use crate::store::{Entry, Pinned, Store};
+use crate::write::{LOG_FOLDER, Logs, Walked};
 
 /// Folders that mark a table whose log, not its listing, says which files are live.
 const TABLE_LOGS: [(&str, &str); 2] = [("_delta_log", "Delta Lake"), (".hoodie", "Hudi")];
@@ -20,30 +22,34 @@ pub struct Listed {
 }
 
 /// The visible, non-empty files of each location in turn, in order of path.
-pub async fn list(store: &Store, locations: &[String]) -> Result<Vec<Listed>> {
-    let mut all = Vec::new();
+pub async fn list(store: &Store, logs: &Logs, locations: &[String]) -> Result<Walked> {
+    let (mut all, mut recorded, began) = (Vec::new(), None, Instant::now());
     for location in locations {
         let found = match store.entry(location).await? {
             Entry::File(file) => vec![Listed { file, folders: String::new() }],
-            Entry::Folder => walk(store, location, &Glob::default()).await?,
-            Entry::Missing => expand(store, location).await?,
+            Entry::Folder => {
+                let walked = walk_committed(store, logs, began, location, &Glob::default()).await?;
+                recorded = walked.recorded.filter(|_| locations.len() == 1);
+                walked.files
+            }
+            Entry::Missing => expand(store, logs, began, location).await?,
         };
         all.extend(found.into_iter().filter(|listed| listed.file.size > 0));
     }
     if let Some(path) = all.iter().map(|listed| &listed.file.path).duplicates().next() {
         return plan_err!("{path} is in more than one of the table's locations");
     }
-    Ok(all)
+    Ok(Walked { files: all, recorded, ..Walked::default() })
 }
 
-async fn expand(store: &Store, location: &str) -> Result<Vec<Listed>> {
+async fn expand(store: &Store, logs: &Logs, began: Instant, location: &str) -> Result<Vec<Listed>> {
     let Some(slash) = location.find(['*', '?', '[']).and_then(|wildcard| location[..wildcard].rfind('/')) else {
         return plan_err!("{location} does not exist");
     };
     let base = &location[..slash.max(1)];
     let glob = Glob::new(&location[slash + 1..])?;
     let found = match store.entry(base).await? {
-        Entry::Folder => walk(store, base, &glob).await?,
+        Entry::Folder => walk_committed(store, logs, began, base, &glob).await?.files,
         Entry::File(_) | Entry::Missing => Vec::new(),
     };
     if found.is_empty() {
@@ -52,9 +58,15 @@ async fn expand(store: &Store, location: &str) -> Result<Vec<Listed>> {
     Ok(found)
 }
 
+/// Shows all of each of Collet's writes or none of it. Nothing was listed before `began`.
+async fn walk_committed(store: &Store, logs: &Logs, began: Instant, base: &str, glob: &Glob) -> Result<Walked> {
+    let selects = |path: &str| glob.is_complete(&path.split('/').fold(vec![0], |at, name| glob.step(&at, name)));
+    logs.settle(store, base, began, || walk(store, base, glob), selects).await
+}
+
 /// Goes a folder at a time, so that hidden and forbidden folders are never entered.
-async fn walk(store: &Store, base: &str, glob: &Glob) -> Result<Vec<Listed>> {
-    let mut found = Vec::new();
+async fn walk(store: &Store, base: &str, glob: &Glob) -> Result<Walked> {
+    let (mut found, mut walked) = (Vec::new(), Walked::default());
     let mut seen = HashMap::new();
     let mut pending = vec![(base.to_owned(), vec![0])];
     while let Some((folder, positions)) = pending.pop() {
@@ -74,6 +86,7 @@ async fn walk(store: &Store, base: &str, glob: &Glob) -> Result<Vec<Listed>> {
             if let Some((_, kind)) = TABLE_LOGS.iter().find(|(log, _)| *log == name) {
                 return plan_err!("{folder} is a {kind} table, which is not supported");
             }
+            walked.logs.extend((name == LOG_FOLDER).then(|| folder.clone()));
             let next = glob.step(&positions, name);
             if (!is_hidden(name) || name.contains('=')) && !next.is_empty() {
                 pending.push((child, next));
@@ -81,7 +94,7 @@ async fn walk(store: &Store, base: &str, glob: &Glob) -> Result<Vec<Listed>> {
         }
     }
     found.sort_by(|a, b| a.file.path.cmp(&b.file.path));
-    Ok(found)
+    Ok(Walked { files: found, ..walked })
 }
 
 fn is_hidden(name: &str) -> bool {

@@ -11,8 +11,9 @@ use percent_encoding::percent_decode_str;
 use crate::listing::Listed;
 use crate::values;
 use crate::wire::File;
+use crate::write::is_written_by_collet;
 
-const NULL_MARKER: &str = "__HIVE_DEFAULT_PARTITION__";
+pub const NULL_MARKER: &str = "__HIVE_DEFAULT_PARTITION__";
 
 /// The partition columns, typed by their values, and the files with their values in the same order.
 pub fn extract(listed: Vec<Listed>) -> Result<(Fields, Vec<Arc<File>>)> {
@@ -49,7 +50,9 @@ fn parse(folders: &str, path: &str) -> Result<(Vec<String>, Vec<Option<String>>)
     let (mut keys, mut values) = (Vec::new(), Vec::new());
     for (key, value) in folders.split('/').filter_map(|name| name.split_once('=')).filter(|(key, _)| !key.is_empty()) {
         keys.push(decode(key)?);
-        values.push(if value.is_empty() || value == NULL_MARKER { None } else { Some(decode(value)?) });
+        // Other writers may mean NULL by an empty value.
+        let is_null = value == NULL_MARKER || value.is_empty() && !is_written_by_collet(path);
+        values.push(if is_null { None } else { Some(decode(value)?) });
     }
     if let Some(key) = keys.iter().duplicates().next() {
         return plan_err!("the folders of {path} give {key} twice");

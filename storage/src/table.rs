@@ -108,6 +108,11 @@ impl Table {
         Ok(Table { schema: Arc::new(Schema::new(layout.fields.clone())), layout, members })
     }
 
+    /// A file that shows how the table is written, and for each column its place among the partitions.
+    pub(crate) fn example(&self) -> (Option<&Member>, &[Option<usize>]) {
+        (self.members.first(), &self.layout.partition_keys)
+    }
+
     /// What an executor needs, besides splits, to read this table.
     pub fn layout(&self) -> Bytes {
         self.layout.encode()

@@ -275,6 +275,7 @@ fn library_rows(library: &Library, plan: &Plan) -> f64 {
     match (library.plan.as_ref(), plan.inputs.first()) {
         (LogicalPlan::Values(values), _) => values.values.len() as f64,
         (LogicalPlan::TableScan(_) | LogicalPlan::RecursiveQuery(_), _) => UNKNOWN_ROWS,
+        (LogicalPlan::Extension(write), _) if write.node.as_any().is::<crate::Write>() => 1.0,
         (_, Some(input)) => input.estimate().rows,
         (_, None) => 1.0,
     }

@@ -9,6 +9,7 @@ use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::{Expr, JoinType, LogicalPlan, LogicalPlanBuilder, Projection, TableScan};
 
 use super::{Imported, Importer};
+use crate::Write;
 use crate::library::Slot;
 use crate::plan::{Library, Needs, Node, Plan, names, position};
 
@@ -49,6 +50,9 @@ impl Importer<'_> {
                 keys.retain(|key| key.any_column_refs() && !key.is_volatile() && !key.contains_scalar_subquery());
                 let keys = self.exprs(&keys, window.input.schema(), &inputs[0].columns)?;
                 (if keys.is_empty() { Needs::AllRows } else { Needs::SameKeys(keys) }, inputs[0].columns.len())
+            }
+            LogicalPlan::Extension(extension) if let Some(write) = extension.node.as_any().downcast_ref::<Write>() => {
+                (write.needs(&inputs[0].plan, &inputs[0].columns), 0)
             }
             _ => (Needs::AllRows, 0),
         })

@@ -16,7 +16,7 @@ use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use serde::{Deserialize, Serialize};
 
-pub use self::options::{Kind, Options};
+pub use self::options::{DecimalSeparator, Kind, Options, Quote};
 pub use self::parquet_footer::{Footer, StoredColumn, describe};
 pub use self::text::as_text;
 use crate::columns;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use datafusion::common::{Result, plan_datafusion_err};
-use object_store::aws::{AmazonS3Builder, AwsCredential};
+use object_store::aws::{AmazonS3Builder, AwsCredential, S3CopyIfNotExists};
 use object_store::azure::{AzureCredential, MicrosoftAzureBuilder};
 use object_store::gcp::{GcpCredential, GoogleCloudStorageBuilder};
 use object_store::http::HttpBuilder;
@@ -85,7 +85,9 @@ fn build(
     let bucket = remote.authority.split('@').next().unwrap_or_default();
     Ok(match remote.service {
         Service::S3 => {
-            let builder = AmazonS3Builder::new().with_client_options(options);
+            let builder = AmazonS3Builder::new()
+                .with_copy_if_not_exists(S3CopyIfNotExists::Multipart)
+                .with_client_options(options);
             let mut builder = configure(builder, settings, AmazonS3Builder::with_config)?.with_bucket_name(bucket);
             if settings.is_anonymous {
                 let blank = AwsCredential { key_id: String::new(), secret_key: String::new(), token: None };

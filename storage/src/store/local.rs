@@ -19,7 +19,7 @@ fn pin(path: String, found: &Metadata) -> Pinned {
     // A tool can rewrite a file and put back its time of modification, but not its time of change. That also moves
     // with a new link or mode, so it is no reason to fail a query.
     let generation = (found.ctime() as u64) << 30 ^ found.ctime_nsec() as u64;
-    Pinned { path, size: found.len(), version: version(found), generation }
+    Pinned { path, size: found.len(), version: version(found), generation, staged: None }
 }
 
 pub fn entry(path: &str) -> Result<Entry> {

@@ -6,6 +6,7 @@ mod clients;
 mod failure;
 mod latency;
 mod local;
+mod moving;
 mod options;
 mod ranges;
 mod reader;
@@ -44,6 +45,9 @@ pub struct Pinned {
     /// Whatever else must be the same for a cached copy to be the file's.
     #[serde(default)]
     generation: u64,
+    /// Where the file is until its write is published.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub staged: Option<String>,
 }
 
 impl Pinned {
@@ -186,7 +190,11 @@ impl Store {
     pub fn identity(&self, folder: &str) -> Result<PathBuf> {
         match self.place(folder)? {
             Some(_) => Ok(folder.into()),
-            None => std::fs::canonicalize(folder).map_err(|cause| blame(folder, cause.into())),
+            None => match std::fs::canonicalize(folder) {
+                // A write removes the partitions that it empties.
+                Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(folder.into()),
+                real => real.map_err(|cause| blame(folder, cause.into())),
+            },
         }
     }
 
@@ -206,7 +214,8 @@ impl Store {
 
     pub fn reader(&self, file: &Pinned) -> Result<FileReader> {
         let object = self.place(&file.path)?.map(|place| (place.client, place.key));
-        Ok(FileReader { object, meter: self.meter.clone(), file: file.clone(), whole: None })
+        let moving = file.staged.is_some().then(|| self.clone());
+        Ok(FileReader { object, moving, meter: self.meter.clone(), file: file.clone(), whole: None })
     }
 
     pub fn count_cache_hits(&self, hits: u64) {

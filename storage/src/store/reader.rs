@@ -11,7 +11,7 @@ use object_store::{Error, GetOptions};
 
 use super::clients::Client;
 use super::failure::{changed, deleted, explain};
-use super::{Pinned, Version, local, ranges, remote, transport};
+use super::{Pinned, Store, Version, local, moving, ranges, remote, transport};
 use crate::cost::Meter;
 
 /// Callers [`blame`](super::blame) its errors on the path.
@@ -19,6 +19,8 @@ use crate::cost::Meter;
 pub struct FileReader {
     /// Absent for a local file.
     pub(super) object: Option<(Arc<Client>, Path)>,
+    /// Present for a file that may be renamed while it is read.
+    pub(super) moving: Option<Store>,
     pub(super) meter: Meter,
     pub file: Pinned,
     /// All of the file, if it has been fetched already.
@@ -36,6 +38,9 @@ impl FileReader {
                 .boxed();
         }
         let reader = self.clone();
+        if let Some(store) = self.moving.clone() {
+            return async move { moving::read(&store, &reader.file, &wanted).await }.boxed();
+        }
         let Some((client, key)) = self.object.clone() else {
             self.meter.count(|cost| cost.bytes += wanted.iter().map(|range| range.end - range.start).sum::<u64>());
             let read = transport::spawn_blocking(move || local::read(&reader.file, &wanted));

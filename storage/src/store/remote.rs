@@ -40,7 +40,7 @@ impl Place<'_> {
             // Two contents can have one stamp, so nothing cached from an earlier listing will do.
             Version::Stamp(_) => SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |now| now.as_nanos() as u64),
         };
-        Pinned { path, size: meta.size, version, generation }
+        Pinned { path, size: meta.size, version, generation, staged: None }
     }
 
     /// Some tools mark a folder with an empty object of its name, which is no file in it.

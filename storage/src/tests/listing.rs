@@ -184,7 +184,7 @@ async fn nothing_outside_the_allowed_folders_is_read_or_revealed() {
     ];
     let refusal = |path| {
         format!(
-            "error: {path} is outside the folders that this server may read; start the server with --allow to add one"
+            "error: {path} is outside the folders that this server may use; start the server with --allow to add one"
         )
     };
     for (source, path) in refused {

@@ -58,6 +58,12 @@ pub struct Shape {
     spellings: Vec<Spelling>,
 }
 
+impl Shape {
+    pub fn delimiter(&self) -> u8 {
+        self.syntax.delimiter
+    }
+}
+
 pub struct CsvRows<'a> {
     pub dialect: &'a Dialect,
     pub shape: &'a Shape,

@@ -1,0 +1,84 @@
+//! Tables that were created without a location. Each has the folder of its name in the home folder, and owns the
+//! files that Collet wrote there.
+
+use datafusion::common::{Result, plan_err};
+
+use super::commit::Write;
+use super::files::Files;
+use super::log::{Head, Log};
+use super::names::{LOG_FOLDER, SCRATCH_FOLDER, is_written_by_collet, join, parent};
+use super::target::{Clauses, Target};
+use crate::location::{self, file_name};
+use crate::{Storage, TableDefinition};
+
+const ANNOUNCEMENT_SUFFIX: &str = ".new";
+
+#[derive(Clone, Debug)]
+pub struct Home(String);
+
+impl Home {
+    pub fn new(folder: &str) -> Result<Home> {
+        location::absolute(folder).map(Home)
+    }
+
+    fn folder(&self, table: &str) -> Result<String> {
+        let is_plain = |letter: char| letter.is_alphanumeric() || "_- ".contains(letter);
+        if table.len() > 200 || !table.starts_with(char::is_alphanumeric) || !table.chars().all(is_plain) {
+            return plan_err!("'{table:.200}' cannot be a folder's name; choose a plainer one, or give a LOCATION");
+        }
+        Ok(join(&self.0, table))
+    }
+
+    /// Whether a table of this name and definition is simply the folder of that name.
+    pub fn holds(&self, table: &str, definition: &TableDefinition) -> bool {
+        self.folder(table).and_then(|folder| TableDefinition::from_path(&folder)).is_ok_and(|own| own == *definition)
+    }
+
+    /// Whether a write to `target` would replace all the tables here.
+    pub fn is_within(&self, target: &Target) -> bool {
+        location::is_within(&self.0, &target.log.folder)
+    }
+}
+
+/// A file that says that a table's folder is no table until it has a commit. Only a crash leaves it for long.
+pub fn announcement(target: &Target) -> Option<String> {
+    let folder = &target.log.folder;
+    let area = join(parent(folder).filter(|_| target.is_managed && target.version == 0)?, SCRATCH_FOLDER);
+    Some(join(&area, &format!("{}{ANNOUNCEMENT_SUFFIX}", file_name(folder))))
+}
+
+impl Storage {
+    /// The target of `CREATE TABLE` without a location.
+    pub async fn managed_target(&self, home: &Home, table: &str, clauses: Clauses, replace: bool) -> Result<Target> {
+        let mut target = self.table_target(&home.folder(table)?, clauses, replace).await?;
+        target.is_managed = true;
+        Ok(target)
+    }
+
+    /// Deletes what Collet wrote in the table's folder, if `CREATE TABLE` chose that folder.
+    pub async fn drop_managed(&self, table: &TableDefinition) -> Result<()> {
+        // A table that cannot be read is still dropped, and keeps its files.
+        if !self.insert_target(table, false).await.is_ok_and(|target| target.is_managed) {
+            return Ok(());
+        }
+        let mut target = self.insert_target(table, true).await?;
+        target.existing.retain(|path| is_written_by_collet(path));
+        let log = target.log.clone();
+        Write::remove(target).await?;
+        log.erase().await
+    }
+
+    /// The folders in `home` that hold nothing but the start of a table that was never committed.
+    pub async fn unborn_tables(&self, home: &Home) -> Result<Vec<TableDefinition>> {
+        let (files, mut unborn) = (Files::new(self.store.clone()), Vec::new());
+        let announced = files.list(&join(&home.0, SCRATCH_FOLDER)).await?.files;
+        for name in announced.keys().filter_map(|name| name.strip_suffix(ANNOUNCEMENT_SUFFIX)) {
+            let log = Log { files: files.clone(), folder: join(&home.0, name) };
+            let found = files.list(&log.folder).await?;
+            if found.files.is_empty() && found.folders == [LOG_FOLDER] && Head::of(&log.list().await?).version == 0 {
+                unborn.push(TableDefinition::from_path(&log.folder)?);
+            }
+        }
+        Ok(unborn)
+    }
+}
