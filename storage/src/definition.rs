@@ -66,6 +66,11 @@ impl TableDefinition {
         wire::decode_fields(&self.columns)
     }
 
+    /// Whether the columns, other than perhaps partition columns, come from the files.
+    pub(crate) fn is_inferred(&self) -> Result<bool> {
+        Ok(self.declared()?.iter().all(|field| self.partitioned_by.contains(field.name())))
+    }
+
     pub(crate) fn format(&self, files: &[Arc<File>], partitions: &Fields) -> Result<Format> {
         let declared = self.declared()?;
         let places = columns::match_names(&declared, partitions)?;

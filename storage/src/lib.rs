@@ -23,6 +23,7 @@ mod location;
 mod partitions;
 mod read;
 mod secrets;
+mod snapshot;
 mod statistics;
 mod store;
 mod table;
@@ -45,12 +46,13 @@ pub use crate::cost::{Cost, Meter};
 use crate::data_cache::DataCache;
 pub use crate::definition::TableDefinition;
 pub use crate::read::ReadRequest;
+pub use crate::snapshot::{Selection, Snapshot};
 use crate::store::Store;
 pub use crate::store::{Environment, StoreOptions, Unavailable};
 pub use crate::table::Table;
 pub use crate::wire::{Split, encode_splits};
+use crate::write::Logs;
 pub use crate::write::{Clauses, Home, Sink, Staged, Target, Write, Written};
-use crate::write::{Logs, Walked};
 
 #[derive(Debug, Default)]
 pub struct Config {
@@ -99,15 +101,24 @@ impl Storage {
         tables.into_iter().map(|(name, path)| Ok((name, TableDefinition::from_path(&path)?))).collect()
     }
 
-    /// Lists the table's files now, as a snapshot for one query.
+    /// Lists the table's files now, for one query, and opens none of them.
+    pub async fn list(&self, definition: &TableDefinition) -> Result<Snapshot> {
+        Snapshot::take(self, definition).await
+    }
+
+    /// Lists the table's files now, and opens them all.
     pub async fn open(&self, definition: &TableDefinition) -> Result<Arc<Table>> {
-        let store = self.store.with(&definition.store).snapshot();
-        let Walked { files: listed, recorded, .. } = listing::list(&store, &self.logs, &definition.locations).await?;
-        let definition = &definition.as_written(recorded)?;
-        let (partitions, files) = partitions::extract(listed)?;
-        let format = Arc::new(definition.format(&files, &partitions)?);
-        let summaries = self.summaries.get_all(&store, &files, &format).await?;
-        Ok(Arc::new(Table::new(definition, format, &partitions, files.into_iter().zip(summaries).collect())?))
+        let snapshot = self.list(definition).await?;
+        snapshot.open(&snapshot.all()).await
+    }
+
+    /// Finds the faults of a new definition. The files of a partitioned table are left for the queries that need them.
+    pub async fn check(&self, definition: &TableDefinition) -> Result<()> {
+        let snapshot = self.list(definition).await?;
+        if !snapshot.is_partitioned() {
+            snapshot.open(&snapshot.all()).await?;
+        }
+        Ok(())
     }
 
     /// Streams `request.columns` of the splits, in order. Fetching starts at once.

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, StringViewArray};
-use arrow::datatypes::{Field, Fields};
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, StringViewArray};
+use arrow::datatypes::{Field, Fields, Schema};
 use datafusion::common::{Result, ScalarValue, plan_datafusion_err, plan_err};
 use itertools::Itertools;
 use percent_encoding::percent_decode_str;
 
 use crate::listing::Listed;
-use crate::values;
+use crate::store::blame;
 use crate::wire::File;
 use crate::write::is_written_by_collet;
+use crate::{columns, values};
 
 pub const NULL_MARKER: &str = "__HIVE_DEFAULT_PARTITION__";
 
@@ -35,11 +36,31 @@ pub fn extract(listed: Vec<Listed>) -> Result<(Fields, Vec<Arc<File>>)> {
         }
         files.push(Arc::new(File { pinned: file, partition }));
     }
-    let field = |(index, key): (usize, String)| {
-        let text: StringViewArray = files.iter().map(|file| Option::as_deref(&file.partition[index])).collect();
-        Field::new(key, values::guess(&[Arc::new(text)]), true)
-    };
+    let field = |(index, key): (usize, String)| Field::new(key, values::guess(&[text(&files, index)]), true);
     Ok((keys.into_iter().enumerate().map(field).collect(), files))
+}
+
+fn text(files: &[Arc<File>], key: usize) -> ArrayRef {
+    Arc::new(files.iter().map(|file| file.partition[key].as_deref()).collect::<StringViewArray>())
+}
+
+/// A row for each file, of its partition values, named and typed as `declared` has them or else as they were guessed.
+pub fn columns(files: &[Arc<File>], guessed: &Fields, declared: &Fields) -> Result<RecordBatch> {
+    let mut fields = columns::settle(guessed).to_vec();
+    for (field, key) in declared.iter().zip(columns::match_names(declared, guessed)?) {
+        if let Some(key) = key {
+            fields[key] = Arc::clone(field);
+        }
+    }
+    let column = |(key, field): (usize, &Arc<Field>)| {
+        values::convert(&text(files, key), field).map_err(|error| {
+            let misfit = |file: &Arc<File>| Some(blame(&file.pinned.path, value(file, key, field).err()?));
+            files.iter().find_map(misfit).unwrap_or(error)
+        })
+    };
+    let arrays = fields.iter().enumerate().map(column).try_collect()?;
+    let count = RecordBatchOptions::new().with_row_count(Some(files.len()));
+    Ok(RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), arrays, &count)?)
 }
 
 fn parse(folders: &str, path: &str) -> Result<(Vec<String>, Vec<Option<String>>)> {

@@ -75,18 +75,20 @@ impl Member {
 }
 
 impl Table {
+    /// `is_part` says that the table has other files, which may have other columns.
     pub(crate) fn new(
         definition: &TableDefinition,
         format: Arc<Format>,
         partitions: &Fields,
         mut files: Vec<(Arc<File>, Arc<Summary>)>,
+        is_part: bool,
     ) -> Result<Table> {
         // Writers give an empty file whatever types they please, so it has a say only when no file has rows.
         let any_rows = files.iter().any(|(_, summary)| summary.rows() > 0);
         files.retain(|(_, summary)| if any_rows { summary.rows() > 0 } else { !summary.fields.is_empty() });
 
         let declared = definition.declared()?;
-        let inferred = declared.iter().all(|field| definition.partitioned_by.contains(field.name()));
+        let inferred = definition.is_inferred()?;
         let fields = match inferred {
             true if files.is_empty() => {
                 return plan_err!("{} has no data to take columns from", definition.locations.join(", "));
@@ -101,9 +103,8 @@ impl Table {
             Member::new(&layout, Arc::clone(&file), summary).map_err(|error| blame(&file.pinned.path, error))
         };
         let members: Vec<_> = files.into_iter().map(member).try_collect()?;
-        check_partitioned_by(&definition.partitioned_by, partitions, &members)?;
         if !inferred {
-            check_declared(&layout, &members)?;
+            check_declared(&layout, &members, is_part)?;
         }
         Ok(Table { schema: Arc::new(Schema::new(layout.fields.clone())), layout, members })
     }
@@ -111,6 +112,11 @@ impl Table {
     /// A file that shows how the table is written, and for each column its place among the partitions.
     pub(crate) fn example(&self) -> (Option<&Member>, &[Option<usize>]) {
         (self.members.first(), &self.layout.partition_keys)
+    }
+
+    /// Whether there are files, and none has this column.
+    pub fn lacks(&self, column: usize) -> bool {
+        !self.members.is_empty() && self.members.iter().all(|member| matches!(member.sources[column], Source::Absent))
     }
 
     /// What an executor needs, besides splits, to read this table.
@@ -149,18 +155,8 @@ fn infer(format: &Format, partitions: &Fields, files: &[(Arc<File>, Arc<Summary>
     columns::with_partitions(&stored, &columns::settle(partitions))
 }
 
-fn check_partitioned_by(names: &[String], partitions: &Fields, members: &[Member]) -> Result<()> {
-    let missing = names.iter().find(|name| !partitions.iter().any(|key| key.name().eq_ignore_ascii_case(name)));
-    match (missing, members.first()) {
-        (Some(name), Some(member)) => {
-            plan_err!("the table is PARTITIONED BY {name}, but {} is in no {name}= folder", member.file.pinned.path)
-        }
-        _ => Ok(()),
-    }
-}
-
 /// Refuses a declaration that would give only NULLs, or values other than those stored.
-fn check_declared(layout: &Layout, members: &[Member]) -> Result<()> {
+fn check_declared(layout: &Layout, members: &[Member], is_part: bool) -> Result<()> {
     let unrelated = members.iter().find(|member| !member.sources.iter().any(|s| matches!(s, Source::Stored(_))));
     let absent_from = |member: &Member, name: &str| {
         let (path, advice) = (&member.file.pinned.path, layout.format.absent_column_advice());
@@ -169,7 +165,7 @@ fn check_declared(layout: &Layout, members: &[Member]) -> Result<()> {
     };
     for (column, field) in layout.fields.iter().enumerate() {
         let is_absent = |member: &&Member| matches!(member.sources[column], Source::Absent);
-        let nowhere = members.first().filter(|_| members.iter().all(|member| is_absent(&member)));
+        let nowhere = members.first().filter(|_| !is_part && members.iter().all(|member| is_absent(&member)));
         if let Some(member) = nowhere.or(unrelated.filter(is_absent)) {
             return absent_from(member, field.name());
         }

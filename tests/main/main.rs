@@ -6,6 +6,7 @@ mod catalog;
 mod command_line;
 mod corpus;
 mod harness;
+mod lakes;
 mod membership;
 mod modes;
 mod planning;

@@ -4,6 +4,9 @@
 //! [`Session::execute`] goes on to apply it.
 
 mod action;
+mod hints;
+mod letter_case;
+mod narrow;
 mod parse;
 mod resolve;
 mod settings;
@@ -173,7 +176,7 @@ impl Session {
                         return Ok(());
                     }
                     // A bad location is reported to its author, not to the first person who queries it.
-                    storage.open(definition).await?;
+                    storage.check(definition).await?;
                 }
                 catalog.create(&name, *entry, if_exists)
             }

@@ -1,11 +1,17 @@
 //! Plans a statement against a fresh snapshot of the tables that it names.
 //!
 //! The tables are opened here, all at once, before DataFusion's SQL planner asks for them one by one.
+//!
+//! A partitioned table is first opened with the files that the statement seems to need. The plan then shows which it
+//! does need, and if those differ the statement is planned again. When that fails, as it does for a column that only
+//! other partitions have, the whole table is opened.
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
+use collet_storage::{Selection, TableDefinition};
 use datafusion::catalog::TableProvider;
 use datafusion::common::TableReference;
 use datafusion::datasource::ViewTable;
@@ -18,12 +24,15 @@ use datafusion::sql::parser::Statement;
 use datafusion::sql::planner::object_name_to_table_reference;
 use datafusion::sql::sqlparser::ast;
 use futures::future::{BoxFuture, FutureExt, try_join_all};
+use itertools::Itertools;
 use parking_lot::Mutex;
 
-use super::Shared;
+use super::hints::Hints;
+use super::narrow::Narrowed;
 use super::parse::{Sizes, measure, parse};
 use super::settings::Settings;
 use super::tables::Tables;
+use super::{Shared, letter_case};
 use crate::Error;
 use crate::catalog::{Entry, View};
 
@@ -36,7 +45,7 @@ pub async fn plan(
     sql: &str,
     started: SystemTime,
 ) -> Result<(LogicalPlan, SessionState), Error> {
-    let Planned { plan, state, .. } = Resolver::new(shared, settings, started).plan(sql, settings, &[]).await?;
+    let Planned { plan, state, .. } = Resolver::new(shared, settings, started).plan_narrowly(sql, settings).await?;
     Ok((plan, state))
 }
 
@@ -55,6 +64,11 @@ struct Resolver<'a> {
     execution: ExecutionProps,
     /// A table that is reached by several paths is still one snapshot.
     opened: Mutex<HashMap<String, Opened>>,
+    /// The tables among those, which outlast each attempt to plan.
+    narrowed: Mutex<HashMap<String, Narrowed>>,
+    hints: Mutex<Hints>,
+    /// Whether a table that is not open yet may be opened in part.
+    may_guess: AtomicBool,
 }
 
 #[derive(Clone)]
@@ -62,6 +76,9 @@ struct Opened {
     table: Arc<dyn TableProvider>,
     view_size: Option<usize>,
 }
+
+/// A table's name, the files to open it with, and how it is open now.
+type Change = (String, Selection, Narrowed);
 
 struct Planned {
     plan: LogicalPlan,
@@ -74,7 +91,61 @@ impl<'a> Resolver<'a> {
         let mut state = settings.state().clone();
         state.mark_start_execution();
         state.execution_props_mut().query_execution_start_time = Some(started.into());
-        Self { shared, execution: state.execution_props().clone(), opened: Mutex::default() }
+        Self {
+            shared,
+            execution: state.execution_props().clone(),
+            opened: Mutex::default(),
+            narrowed: Mutex::default(),
+            hints: Mutex::default(),
+            may_guess: AtomicBool::new(false),
+        }
+    }
+
+    async fn plan_narrowly(&self, sql: &str, settings: &Settings) -> Result<Planned, Error> {
+        self.may_guess.store(true, Ordering::Relaxed);
+        let mut outcome = self.plan(sql, settings, &[]).await;
+        for is_guess in [true, false] {
+            let parts = self.parts();
+            let Ok(planned) = &outcome else { break };
+            // A view's rows are not read when it is defined.
+            if parts.is_empty() || matches!(planned.plan, LogicalPlan::Ddl(DdlStatement::CreateView(_))) {
+                return outcome;
+            }
+            let Ok(changes) = changes(parts, planned, is_guess) else { break };
+            match changes.is_empty() {
+                true => return outcome,
+                false if is_guess => self.reopen(changes).await?,
+                false => break,
+            }
+            outcome = self.plan(sql, settings, &[]).await;
+        }
+        let wholes = self.parts().into_iter().map(|(name, part)| (name, part.snapshot.all(), part)).collect_vec();
+        if wholes.is_empty() {
+            return outcome;
+        }
+        self.may_guess.store(false, Ordering::Relaxed);
+        match self.reopen(wholes).await {
+            Ok(()) => self.plan(sql, settings, &[]).await,
+            // A fault in the statement matters more than one in a file that it may not need.
+            Err(error) => outcome.and(Err(error)),
+        }
+    }
+
+    /// The tables that are open with only some of their files.
+    fn parts(&self) -> Vec<(String, Narrowed)> {
+        let narrowed = self.narrowed.lock();
+        narrowed.iter().filter(|(_, it)| !it.selection.is_all()).map(|(name, it)| (name.clone(), it.clone())).collect()
+    }
+
+    async fn reopen(&self, changes: Vec<Change>) -> Result<(), Error> {
+        let reopen = async |(name, selection, old): Change| match Narrowed::open(&old.snapshot, selection).await {
+            Ok(new) => Ok((name, new)),
+            Err(error) => Err(Error::from(error).within(&format!("table '{name}'"))),
+        };
+        let reopened = try_join_all(changes.into_iter().map(reopen)).await?;
+        self.narrowed.lock().extend(reopened);
+        self.opened.lock().clear();
+        Ok(())
     }
 
     /// `views` names the views whose definitions lead to this SQL, outermost first.
@@ -83,6 +154,7 @@ impl<'a> Resolver<'a> {
         let mut size = measure(&statement, Sizes::new())?;
 
         let (defined, read) = names(&statement, settings)?;
+        self.hints.lock().add(&statement, views.is_empty() && defined.is_some());
         let views: Vec<_> = views.iter().cloned().chain(defined).collect();
         let opened = try_join_all(read.iter().map(|name| self.open(name, settings, &views))).await?;
         let opened: Vec<_> = read.into_iter().zip(opened).filter_map(|(name, found)| Some((name, found?))).collect();
@@ -92,12 +164,15 @@ impl<'a> Resolver<'a> {
             size = measure(&statement, sizes)?;
         }
 
+        let schemas = opened.iter().map(|(_, it)| it.table.schema()).collect_vec();
+        let columns =
+            schemas.iter().flat_map(|schema| schema.fields()).map(|field| field.name().as_str()).collect_vec();
         let tables =
             Tables::new(self.shared, settings, opened.into_iter().map(|(name, it)| (name, it.table)).collect());
         let mut state = settings.state().clone();
         *state.execution_props_mut() = self.execution.clone();
         state.register_catalog_list(tables.catalogs()?);
-        let plan = state.statement_to_plan(statement).await?;
+        let plan = letter_case::plan(&state, statement, &columns).await?;
         tables.allow_listing();
         Ok(Planned { plan, state, size })
     }
@@ -120,11 +195,12 @@ impl<'a> Resolver<'a> {
                     .open_view(view, settings, views)
                     .await
                     .map_err(|error| error.within(&format!("view '{name}'")))?,
-                Some(Entry::Table(definition)) => {
-                    self.open_table(&definition).await.map_err(|error| error.within(&format!("table '{name}'")))?
-                }
+                Some(Entry::Table(definition)) => self
+                    .open_table(name, &definition, settings)
+                    .await
+                    .map_err(|error| error.within(&format!("table '{name}'")))?,
                 None if name.contains(['/', '.']) => {
-                    self.open_table(&collet_storage::TableDefinition::from_path(name)?).await?
+                    self.open_table(name, &TableDefinition::from_path(name)?, settings).await?
                 }
                 // It may be a table function. If not, the SQL planner reports it.
                 None => return Ok(None),
@@ -134,8 +210,27 @@ impl<'a> Resolver<'a> {
         .boxed()
     }
 
-    async fn open_table(&self, definition: &collet_storage::TableDefinition) -> Result<Opened, Error> {
-        Ok(Opened { table: self.shared.storage.open(definition).await?, view_size: None })
+    async fn open_table(&self, name: &str, definition: &TableDefinition, settings: &Settings) -> Result<Opened, Error> {
+        let known = self.narrowed.lock().get(name).cloned();
+        let narrowed = match known {
+            Some(known) => known,
+            None => self.guess(name, definition, settings).await?,
+        };
+        let table = Arc::clone(&self.narrowed.lock().entry(name.to_owned()).or_insert(narrowed).table);
+        Ok(Opened { table, view_size: None })
+    }
+
+    async fn guess(&self, name: &str, definition: &TableDefinition, settings: &Settings) -> Result<Narrowed, Error> {
+        let snapshot = Arc::new(self.shared.storage.list(definition).await?);
+        if snapshot.is_partitioned() && self.may_guess.load(Ordering::Relaxed) {
+            let guesses = self.hints.lock().guesses(name, &snapshot, settings.state());
+            for selection in guesses {
+                if let Ok(narrowed) = Narrowed::open(&snapshot, selection).await {
+                    return Ok(narrowed);
+                }
+            }
+        }
+        Ok(Narrowed::open(&snapshot, snapshot.all()).await?)
     }
 
     async fn open_view(&self, view: View, settings: &Settings, views: &[String]) -> Result<Opened, Error> {
@@ -152,6 +247,21 @@ impl<'a> Resolver<'a> {
         let plan = coercion.execute_and_check(Arc::unwrap_or_clone(create.input), state.config_options(), |_, _| {})?;
         Ok(Opened { table: Arc::new(ViewTable::new(plan, Some(view.sql))), view_size: Some(size) })
     }
+}
+
+/// The tables that must be opened with other files. A guess must be exact, so that it has no say in a table's columns.
+fn changes(parts: Vec<(String, Narrowed)>, planned: &Planned, is_guess: bool) -> Result<Vec<Change>, Error> {
+    let optimised = collet_planner::Planner::optimize(&planned.plan, &planned.state)?;
+    let mut changes = Vec::new();
+    for (name, part) in parts {
+        let needed = part.needed(&optimised, &planned.state)?;
+        if needed != part.selection && (is_guess || needed.or(&part.selection) != part.selection) {
+            changes.push((name, needed, part));
+        } else if part.lacks_a_column(&optimised)? {
+            changes.push((name, part.snapshot.all(), part));
+        }
+    }
+    Ok(changes)
 }
 
 /// The view that a statement defines, and the tables that it reads, as far as they are in the home schema.
