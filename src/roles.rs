@@ -73,11 +73,16 @@ pub async fn embed(
     compute: &Compute,
     spill: &mut Spill,
 ) -> Result<Coordinator> {
+    let is_private = matches!(access, Access::Anywhere);
     let (storage, percent) = share_with_storage(access, environment, compute, ALL_ROLES_PERCENT)?;
     let spill_dir = spill.create(&compute.space)?;
     let store = Store::new(percent * EMBEDDED_SHUFFLE_PERCENT, &spill_dir, Duration::ZERO)?;
     let shuffle = Client::new(Some(Arc::clone(&store)), Handle::current());
     let coordinator = Coordinator::start(state, data, Arc::clone(&storage), shuffle.clone()).await?;
+    if is_private {
+        // Such tables last as long as the catalog does, which is until the process ends.
+        coordinator.keep_tables_in(&spill_dir.join("tables").to_string_lossy())?;
+    }
     let memory_bytes = percent * EMBEDDED_EXECUTOR_PERCENT;
     let config = collet_executor::Config { slots: compute.slots(), memory_bytes, spill_dir };
     let executor = Executor::new(config, storage, shuffle).context("cannot start the executor")?;

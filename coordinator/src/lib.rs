@@ -19,7 +19,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use collet_proto::link::CoordinatorLink;
-use collet_storage::Storage;
+use collet_storage::{Home, Storage};
 use tokio::net::TcpListener;
 
 use crate::catalog::Catalog;
@@ -28,7 +28,7 @@ pub use crate::engine::scheduler;
 pub use crate::error::Error;
 use crate::metastore::Metastore;
 use crate::session::Shared;
-pub use crate::session::{Query, Session, THREAD_STACK_BYTES};
+pub use crate::session::{Outcome, Query, Session, THREAD_STACK_BYTES};
 
 #[derive(Clone)]
 pub struct Coordinator {
@@ -44,13 +44,20 @@ impl Coordinator {
         storage: Arc<Storage>,
         shuffle: collet_shuffle::Client,
     ) -> Result<Self, Error> {
-        let discovered = match data {
-            Some(data) => storage.discover(data).await?,
-            None => Vec::new(),
+        let (discovered, home) = match data {
+            Some(data) => storage.discover_home(data).await?,
+            None => (Vec::new(), None),
         };
         let store = state.map(Metastore::open).transpose()?.map(Arc::new);
         let catalog = Catalog::open(store.clone(), discovered)?;
-        Ok(Self { shared: Arc::new(Shared::new(catalog, storage, Engine::start(shuffle, store)?)) })
+        let shared = Shared::new(catalog, storage, Engine::start(shuffle, store)?, home);
+        Ok(Self { shared: Arc::new(shared) })
+    }
+
+    /// Keeps tables that have no location in `folder`, unless `data` is a folder and so has them.
+    pub fn keep_tables_in(&self, folder: &str) -> Result<(), Error> {
+        _ = self.shared.home.set(Home::new(folder)?);
+        Ok(())
     }
 
     /// Takes on a worker inside this process.

@@ -9,7 +9,7 @@ use std::io;
 use anyhow::{Context, Result};
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use collet_coordinator::Session;
+use collet_coordinator::{Outcome, Session};
 use collet_storage::Access;
 use collet_tpch::client::Client;
 use futures::stream::{BoxStream, StreamExt, TryStreamExt};
@@ -82,12 +82,17 @@ impl Backend {
         })
     }
 
-    /// `None` for a statement that the embedded engine has already carried out.
+    /// `None` for a statement that the embedded engine has carried out, and that has no result.
     async fn execute(&mut self, sql: &str) -> Result<Option<Rows>> {
         Ok(match self {
-            Self::Embedded(session) => {
-                session.execute(sql.to_owned()).await?.map(|query| (query.schema(), query.run().err_into().boxed()))
-            }
+            Self::Embedded(session) => match session.execute(sql.to_owned()).await? {
+                Outcome::Query(query) => Some((query.schema(), query.run().err_into().boxed())),
+                Outcome::Written(rows) => {
+                    let count = Outcome::count(rows);
+                    Some((count.schema(), futures::stream::iter([Ok(count)]).boxed()))
+                }
+                Outcome::Done => None,
+            },
             Self::Remote(client) => Some(client.query(sql).await?),
         })
     }

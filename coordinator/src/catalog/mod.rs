@@ -67,6 +67,17 @@ impl Entry {
     }
 }
 
+impl IfExists {
+    pub fn from_flags(if_not_exists: bool, or_replace: bool) -> Result<Self, Error> {
+        match (if_not_exists, or_replace) {
+            (true, true) => Err(Error::invalid("write either OR REPLACE or IF NOT EXISTS, not both")),
+            (true, false) => Ok(Self::Keep),
+            (false, true) => Ok(Self::Replace),
+            (false, false) => Ok(Self::Fail),
+        }
+    }
+}
+
 impl Kind {
     fn noun(self) -> &'static str {
         match self {

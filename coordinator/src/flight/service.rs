@@ -30,7 +30,7 @@ use super::messages::{CloseSessionResult, Prepared, sql_info};
 use super::tickets::{LIFETIME, Tickets};
 use super::wire;
 use crate::engine::Journal;
-use crate::{Error, Query, Session};
+use crate::{Error, Outcome, Query, Session};
 
 const CREATE_PREPARED: &str = "CreatePreparedStatement";
 const CLOSE_PREPARED: &str = "ClosePreparedStatement";
@@ -55,14 +55,14 @@ impl Service {
     }
 
     /// A query is only planned here, and waits for DoGet. An update is finished here, because a client may cancel
-    /// its DoGet or never send one. Its ticket holds no handle.
+    /// its DoGet or never send one. Its ticket holds no handle, but for a write the count of rows.
     async fn execute(&self, session: &Session, sql: String) -> Result<(SchemaRef, Any), Status> {
         let (schema, statement_handle) = match session.execute(sql).await? {
-            Some(query) => (
-                wire::schema(&query.schema()),
-                self.tickets.lock().issue(Instant::now(), Unread::Planned(Box::new(query))),
-            ),
-            None => (Arc::new(Schema::empty()), Bytes::new()),
+            Outcome::Query(query) => {
+                (wire::schema(&query.schema()), self.tickets.lock().issue(Instant::now(), Unread::Planned(query)))
+            }
+            Outcome::Written(rows) => (Outcome::count(rows).schema(), Bytes::copy_from_slice(&rows.to_be_bytes())),
+            Outcome::Done => (Arc::new(Schema::empty()), Bytes::new()),
         };
         Ok((schema, TicketStatementQuery { statement_handle }.as_any()))
     }
@@ -70,6 +70,9 @@ impl Service {
     async fn fetch(&self, session: &Session, handle: Bytes) -> Result<Replies<FlightData>, Status> {
         if handle.is_empty() {
             return Ok(single_batch(RecordBatch::new_empty(Arc::new(Schema::empty()))));
+        }
+        if let Ok(count) = handle[..].try_into() {
+            return Ok(single_batch(Outcome::count(i64::from_be_bytes(count))));
         }
         let unread = self.tickets.lock().redeem(&handle).ok_or_else(|| {
             let minutes = LIFETIME.as_secs() / 60;
@@ -147,11 +150,13 @@ impl FlightService for Service {
                 return Err(unsupported("binding parameters"));
             }
         }
-        if let Some(query) = session.execute(sql).await? {
-            query.run().try_for_each(async |_| Ok(())).await?;
-        }
         // Never -1 for "unknown": JDBC takes that as a cue to run the statement again.
-        Ok(reply([PutResult { app_metadata: DoPutUpdateResult { record_count: 0 }.encode_to_vec().into() }]))
+        let record_count = match session.execute(sql).await? {
+            Outcome::Query(query) => query.run().try_fold(0, async |count, _| Ok(count)).await?,
+            Outcome::Written(rows) => rows,
+            Outcome::Done => 0,
+        };
+        Ok(reply([PutResult { app_metadata: DoPutUpdateResult { record_count }.encode_to_vec().into() }]))
     }
 
     async fn do_action(&self, request: Request<Action>) -> Result<Response<Self::DoActionStream>, Status> {

@@ -1,4 +1,4 @@
-//! Sorts planned statements into queries, updates and refusals.
+//! Sorts planned statements into queries, writes, updates and refusals.
 
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ use itertools::Itertools;
 
 use super::Query;
 use super::settings::Settings;
+use super::write::PlannedWrite;
 use crate::Error;
 use crate::catalog::{Entry, IfExists, IfMissing, Kind, View};
 
@@ -19,10 +20,12 @@ const MAX_TYPE_DEPTH: usize = 50;
 
 pub enum Action {
     Query(Box<Query>),
+    Write(Box<PlannedWrite>),
     Update(Update),
 }
 
 pub enum Update {
+    Nothing,
     Set { name: String, value: String },
     Reset { name: String },
     Create { name: String, entry: Box<Entry>, if_exists: IfExists },
@@ -49,12 +52,7 @@ pub fn classify(plan: &LogicalPlan, sql: &str, settings: &Settings) -> Result<Op
 }
 
 fn create_table(table: &CreateExternalTable, settings: &Settings) -> Result<Update, Error> {
-    let if_exists = match (table.if_not_exists, table.or_replace) {
-        (true, true) => return Err(Error::invalid("write either OR REPLACE or IF NOT EXISTS, not both")),
-        (true, false) => IfExists::Keep,
-        (false, true) => IfExists::Replace,
-        (false, false) => IfExists::Fail,
-    };
+    let if_exists = IfExists::from_flags(table.if_not_exists, table.or_replace)?;
     let entry = Box::new(Entry::Table(TableDefinition::from_statement(table)?));
     Ok(Update::Create { name: own_name(&table.name, settings)?, entry, if_exists })
 }
@@ -73,7 +71,7 @@ fn create_view(view: &CreateView, sql: &str, settings: &Settings) -> Result<Upda
     Ok(Update::Create { name: own_name(&view.name, settings)?, entry, if_exists })
 }
 
-fn own_name(reference: &TableReference, settings: &Settings) -> Result<String, Error> {
+pub fn own_name(reference: &TableReference, settings: &Settings) -> Result<String, Error> {
     settings.name_in_catalog(reference).ok_or_else(|| {
         let (_, schema) = settings.home();
         Error::invalid(format!("cannot change '{reference}': tables and views belong in the schema '{schema}'"))
@@ -105,14 +103,15 @@ fn nesting(data_type: &DataType) -> usize {
     }
 }
 
-/// Looks at every node, because `EXPLAIN`, `WITH` and `SELECT INTO` can hold a write below the top.
-fn check_query(plan: &LogicalPlan) -> Result<(), Error> {
-    const READ_ONLY: &str = "Collet does not write data yet";
+/// Looks at every node, because `EXPLAIN` and `SELECT INTO` can hold a change below the top.
+pub fn check_query(plan: &LogicalPlan) -> Result<(), Error> {
     plan.apply_with_subqueries(|node| match node {
-        LogicalPlan::Copy(_) => not_impl_err!("COPY is not supported: {READ_ONLY}"),
-        LogicalPlan::Dml(dml) => not_impl_err!("{} is not supported: {READ_ONLY}", dml.name().to_uppercase()),
+        LogicalPlan::Dml(dml) => not_impl_err!(
+            "{} is not supported; to change a table's rows, use INSERT OVERWRITE",
+            dml.name().to_uppercase()
+        ),
         LogicalPlan::Ddl(DdlStatement::CreateMemoryTable(_)) => {
-            not_impl_err!("CREATE TABLE is not supported: {READ_ONLY}. Use CREATE EXTERNAL TABLE or CREATE VIEW")
+            not_impl_err!("SELECT INTO is not supported; use CREATE TABLE ... AS")
         }
         LogicalPlan::Ddl(ddl) => not_impl_err!("this statement ({}) is not supported", ddl.name()),
         LogicalPlan::Statement(Statement::TransactionStart(_) | Statement::TransactionEnd(_)) => {

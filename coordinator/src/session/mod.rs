@@ -11,14 +11,16 @@ mod parse;
 mod resolve;
 mod settings;
 mod tables;
+mod write;
+mod write_syntax;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
-use arrow::array::RecordBatch;
+use arrow::array::{ArrayRef, Int64Array, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use bytes::Bytes;
-use collet_storage::Storage;
+use collet_storage::{Home, Storage};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlan;
 use futures::stream::{BoxStream, StreamExt, TryStreamExt};
@@ -46,6 +48,8 @@ pub(crate) struct Shared {
     pub engine: Engine,
     catalog: Catalog,
     storage: Arc<Storage>,
+    /// Where tables without a location go.
+    pub home: OnceLock<Home>,
     defaults: Settings,
     planners: Arc<Semaphore>,
 }
@@ -68,10 +72,34 @@ pub struct Query {
     schema: SchemaRef,
 }
 
+/// What came of a statement.
+pub enum Outcome {
+    Query(Box<Query>),
+    /// A write has committed this many rows.
+    Written(i64),
+    Done,
+}
+
+impl Outcome {
+    /// How a write reports to a client that expects rows.
+    pub fn count(rows: i64) -> RecordBatch {
+        let column: ArrayRef = Arc::new(Int64Array::from(vec![rows]));
+        RecordBatch::try_from_iter_with_nullable([("count", column, true)]).expect("one column has one length")
+    }
+}
+
+impl Action {
+    fn query(shared: &Shared, origin: Origin, plan: LogicalPlan, state: SessionState) -> Result<Self, Error> {
+        let schema = action::promised_schema(Engine::result_schema(&plan, &state)?.as_ref())?;
+        Ok(Self::Query(Box::new(Query { engine: shared.engine.clone(), origin, journal: None, plan, state, schema })))
+    }
+}
+
 impl Shared {
-    pub fn new(catalog: Catalog, storage: Arc<Storage>, engine: Engine) -> Self {
+    pub fn new(catalog: Catalog, storage: Arc<Storage>, engine: Engine, home: Option<Home>) -> Self {
+        let home = home.map(OnceLock::from).unwrap_or_default();
         let defaults = Settings::new(collet_planner::session_state());
-        Self { engine, catalog, storage, defaults, planners: Arc::new(Semaphore::new(CONCURRENT_PLANNERS)) }
+        Self { engine, catalog, storage, home, defaults, planners: Arc::new(Semaphore::new(CONCURRENT_PLANNERS)) }
     }
 }
 
@@ -80,20 +108,25 @@ impl Session {
         Self { settings: Arc::new(Mutex::new(shared.defaults.clone())), user: Arc::default(), shared }
     }
 
-    /// Plans a query and returns it unstarted. Any other statement is carried out before this returns `None`.
-    pub async fn execute(&self, sql: String) -> Result<Option<Query>, Error> {
-        self.off_runtime(async move |session| match session.plan(sql).await? {
-            Action::Query(query) => Ok(Some(*query)),
-            Action::Update(update) => session.apply(update).await.map(|()| None),
+    /// Plans a query and returns it unstarted. Any other statement is carried out before this returns.
+    pub async fn execute(&self, sql: String) -> Result<Outcome, Error> {
+        let action = self.off_runtime(async move |session| match session.plan(sql).await? {
+            Action::Update(update) => session.apply(update).await.map(|()| Action::Update(Update::Nothing)),
+            planned => Ok(planned),
+        });
+        Ok(match action.await? {
+            Action::Query(query) => Outcome::Query(query),
+            // A write may take long, and needs no planner's thread.
+            Action::Write(write) => write.run(&self.shared).await?,
+            Action::Update(_) => Outcome::Done,
         })
-        .await
     }
 
     /// The columns of a query, or `None` for any other statement. Changes nothing.
     pub(crate) async fn describe(&self, sql: String) -> Result<Option<SchemaRef>, Error> {
         self.off_runtime(async move |session| match session.plan(sql).await? {
             Action::Query(query) => Ok(Some(query.schema)),
-            Action::Update(_) => Ok(None),
+            Action::Write(_) | Action::Update(_) => Ok(None),
         })
         .await
     }
@@ -149,19 +182,14 @@ impl Session {
     }
 
     async fn plan_as(&self, origin: Origin, settings: &Settings) -> Result<Action, Error> {
+        if let Some(statement) = write_syntax::read(&origin.sql, &settings.state().config_options().sql_parser)?.write {
+            return write::plan(&self.shared, settings, origin, statement).await;
+        }
         let (plan, state) = resolve::plan(&self.shared, settings, &origin.sql, origin.started).await?;
         if let Some(update) = action::classify(&plan, &origin.sql, settings)? {
             return Ok(Action::Update(update));
         }
-        let schema = action::promised_schema(Engine::result_schema(&plan, &state)?.as_ref())?;
-        Ok(Action::Query(Box::new(Query {
-            engine: self.shared.engine.clone(),
-            origin,
-            journal: None,
-            plan,
-            state,
-            schema,
-        })))
+        Action::query(&self.shared, origin, plan, state)
     }
 
     async fn apply(&self, update: Update) -> Result<(), Error> {
@@ -169,7 +197,13 @@ impl Session {
         match update {
             Update::Set { name, value } => self.settings.lock().set(&name, &value),
             Update::Reset { name } => self.settings.lock().reset(&name),
-            Update::Drop { name, kind, if_missing } => catalog.remove(&name, kind, if_missing),
+            Update::Nothing => Ok(()),
+            Update::Drop { name, kind, if_missing } => {
+                if let Some(table) = write::at_home(&self.shared, &name).filter(|_| kind == Kind::Table) {
+                    storage.drop_managed(&table).await?;
+                }
+                catalog.remove(&name, kind, if_missing)
+            }
             Update::Create { name, entry, if_exists } => {
                 if let Entry::Table(definition) = &*entry {
                     if !catalog.admits(&name, Kind::Table, if_exists)? {

@@ -5,9 +5,9 @@ use std::ops::ControlFlow;
 
 use datafusion::config::SqlParserOptions;
 use datafusion::error::DataFusionError;
-use datafusion::sql::parser::{CopyToSource, DFParserBuilder, Statement};
+use datafusion::sql::parser::{DFParserBuilder, Statement};
 use datafusion::sql::sqlparser::ast::{self, Visit, Visitor};
-use datafusion::sql::sqlparser::dialect::dialect_from_str;
+use datafusion::sql::sqlparser::dialect::{Dialect, dialect_from_str};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
@@ -26,13 +26,21 @@ const MAX_WITH_DEPTH: usize = 10;
 /// The size of each CTE or view, by its name in lower case.
 pub type Sizes = HashMap<String, usize>;
 
+/// Of a statement that writes, this gives the part that says which rows.
 pub fn parse(sql: &str, options: &SqlParserOptions) -> Result<Statement, Error> {
+    Ok(super::write_syntax::read(sql, options)?.statement)
+}
+
+fn dialect(options: &SqlParserOptions) -> Result<Box<dyn Dialect>, Error> {
+    dialect_from_str(options.dialect)
+        .ok_or_else(|| Error::unsupported(format!("the SQL dialect {} is not supported", options.dialect)))
+}
+
+pub fn tokenize(sql: &str, options: &SqlParserOptions) -> Result<Vec<TokenWithSpan>, Error> {
     if sql.len() > MAX_SQL_BYTES {
         return Err(Error::invalid(format!("the statement is {} bytes long, and the limit is 1 MiB", sql.len())));
     }
-    let dialect = dialect_from_str(options.dialect)
-        .ok_or_else(|| Error::unsupported(format!("the SQL dialect {} is not supported", options.dialect)))?;
-    let tokens = Tokenizer::new(dialect.as_ref(), sql)
+    let tokens = Tokenizer::new(dialect(options)?.as_ref(), sql)
         .tokenize_with_location()
         .map_err(|error| DataFusionError::from(ParserError::from(error)))?;
     if longest_chain(&tokens) > MAX_CHAIN_TOKENS {
@@ -40,6 +48,11 @@ pub fn parse(sql: &str, options: &SqlParserOptions) -> Result<Statement, Error> 
             "the statement is too complex: it chains or nests more than {MAX_CHAIN_TOKENS} tokens"
         )));
     }
+    Ok(tokens)
+}
+
+pub fn parse_tokens(tokens: Vec<TokenWithSpan>, options: &SqlParserOptions) -> Result<Statement, Error> {
+    let dialect = dialect(options)?;
     let parser = DFParserBuilder::new(tokens).with_dialect(dialect.as_ref());
     let mut statements = parser.with_recursion_limit(options.recursion_limit.get()).build()?.parse_statements()?;
     match (statements.pop_front(), statements.is_empty()) {
@@ -104,15 +117,11 @@ pub fn measure(statement: &Statement, views: Sizes) -> Result<usize, Error> {
             return Err(Error::invalid("EXPLAIN cannot be nested"));
         }
         Statement::Explain(explain) => return measure(&explain.statement, gauge.named),
-        Statement::CopyTo(copy) => match &copy.source {
-            CopyToSource::Query(query) => query.visit(&mut gauge),
-            CopyToSource::Relation(_) => ControlFlow::Continue(()),
-        },
         Statement::CreateExternalTable(table) => match table.columns.visit(&mut gauge) {
             ControlFlow::Continue(()) => table.order_exprs.visit(&mut gauge),
             refused => refused,
         },
-        Statement::CreateExternalCatalog(_) | Statement::Reset(_) => ControlFlow::Continue(()),
+        Statement::CopyTo(_) | Statement::CreateExternalCatalog(_) | Statement::Reset(_) => ControlFlow::Continue(()),
     };
     flow.break_value().map_or(Ok(gauge.size), Err)
 }

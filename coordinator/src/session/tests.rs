@@ -16,10 +16,10 @@ async fn coordinator(allowed: &Path) -> Coordinator {
 /// The columns of a query, "ok" for an update, or the error.
 async fn outcome(session: &Session, sql: &str) -> String {
     match session.execute(sql.to_owned()).await {
-        Ok(Some(query)) => {
+        Ok(Outcome::Query(query)) => {
             query.schema.fields().iter().map(|it| format!("{} {}", it.name(), it.data_type())).join(", ")
         }
-        Ok(None) => "ok".to_owned(),
+        Ok(Outcome::Written(_) | Outcome::Done) => "ok".to_owned(),
         Err(error) => error.to_string(),
     }
 }
@@ -115,15 +115,17 @@ async fn a_path_outside_the_allowed_folders_is_refused() {
 }
 
 #[tokio::test]
-async fn writes_and_parameters_are_refused() {
+async fn unsupported_statements_are_refused() {
     let folder = tempfile::tempdir().unwrap();
     let script = [
         ("CREATE VIEW v AS SELECT 1 AS x", "ok"),
-        ("INSERT INTO v VALUES (1)", "INSERT INTO is not supported"),
-        ("COPY v TO 'out.parquet'", "COPY is not supported"),
-        ("EXPLAIN ANALYZE COPY v TO 'out.parquet'", "COPY is not supported"),
-        ("CREATE TABLE t AS SELECT 1", "CREATE TABLE is not supported"),
-        ("SELECT 1 INTO t", "CREATE TABLE is not supported"),
+        ("INSERT INTO v VALUES (1)", "only a table takes an INSERT"),
+        ("DELETE FROM v", "DELETE is not supported"),
+        ("WITH w AS (SELECT 1) INSERT INTO v SELECT * FROM w", "put any WITH after INSERT INTO"),
+        ("COPY v TO 'out.parquet'", "--allow"),
+        ("EXPLAIN ANALYZE COPY v TO 'out.parquet'", "--allow"),
+        ("CREATE TABLE t AS SELECT 1", "give it a LOCATION"),
+        ("SELECT 1 INTO t", "SELECT INTO is not supported"),
         ("CREATE VIEW system.v AS SELECT 1", "belong in the schema 'public'"),
         ("START TRANSACTION", "transactions are not supported"),
         ("SELECT * FROM v WHERE x = $1", "parameters are not supported"),

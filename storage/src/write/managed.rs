@@ -68,8 +68,19 @@ impl Storage {
         log.erase().await
     }
 
+    /// The tables in `data`, and where new ones go unless that is a single file.
+    pub async fn discover_home(&self, data: &str) -> Result<(Vec<(String, TableDefinition)>, Option<Home>)> {
+        let (mut tables, home) = (self.discover(data).await?, Home::new(data)?);
+        if tables.iter().any(|(_, table)| table.locations.contains(&home.0)) {
+            return Ok((tables, None));
+        }
+        let unborn = self.unborn_tables(&home).await?;
+        tables.retain(|(_, table)| !unborn.contains(table));
+        Ok((tables, Some(home)))
+    }
+
     /// The folders in `home` that hold nothing but the start of a table that was never committed.
-    pub async fn unborn_tables(&self, home: &Home) -> Result<Vec<TableDefinition>> {
+    async fn unborn_tables(&self, home: &Home) -> Result<Vec<TableDefinition>> {
         let (files, mut unborn) = (Files::new(self.store.clone()), Vec::new());
         let announced = files.list(&join(&home.0, SCRATCH_FOLDER)).await?.files;
         for name in announced.keys().filter_map(|name| name.strip_suffix(ANNOUNCEMENT_SUFFIX)) {

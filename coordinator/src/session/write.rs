@@ -1,0 +1,195 @@
+//! `COPY`, `CREATE TABLE` and `INSERT`: each is a query that ends in a write, and then a commit.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{Field, Fields};
+use collet_storage::{Home, Staged, Table, TableDefinition, Target, Write};
+use datafusion::datasource::source_as_provider;
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::dml::InsertOp;
+use datafusion::logical_expr::{Analyze, DdlStatement, DmlStatement, Explain, LogicalPlan, WriteOp};
+use tokio_util::sync::CancellationToken;
+use tonic::Code;
+
+use super::action::{self, Action, Update, check_query, own_name};
+use super::settings::Settings;
+use super::write_syntax::{Destination, WriteStatement};
+use super::{Outcome, Shared, resolve};
+use crate::Error;
+use crate::catalog::{Entry, IfExists, Kind};
+use crate::engine::{Engine, Origin, Request};
+
+/// A write that is planned, and has changed nothing yet.
+pub struct PlannedWrite {
+    write: Write,
+    request: Request,
+    creates: Option<NewTable>,
+    /// Whether the statement has a count of rows to report.
+    has_rows: bool,
+}
+
+struct NewTable {
+    name: String,
+    definition: TableDefinition,
+    if_exists: IfExists,
+}
+
+/// A destination that has been looked at.
+struct Found {
+    target: Target,
+    creates: Option<NewTable>,
+    inserts_into: Option<TableDefinition>,
+}
+
+pub async fn plan(
+    shared: &Arc<Shared>,
+    settings: &Settings,
+    mut origin: Origin,
+    WriteStatement { destination, required, redacted }: WriteStatement,
+) -> Result<Action, Error> {
+    let has_rows = !matches!(destination, Destination::Create { has_rows: false, .. });
+    let Some(Found { target, creates, inserts_into }) = find(shared, settings, destination).await? else {
+        return Ok(Action::Update(Update::Nothing));
+    };
+    let (whole, state) = resolve::plan(shared, settings, &origin.sql, origin.started).await?;
+    origin.sql = redacted.unwrap_or(origin.sql);
+    let body = match &whole {
+        LogicalPlan::Explain(Explain { plan, .. }) | LogicalPlan::Analyze(Analyze { input: plan, .. }) => plan,
+        plan => plan,
+    };
+    let rows = rows_of(body)?;
+    check_query(rows)?;
+    let write = match (body, inserts_into) {
+        (LogicalPlan::Dml(insert), Some(definition)) => {
+            let table = source_as_provider(&insert.target)?;
+            let table = table.downcast_ref::<Table>().ok_or_else(|| Error::invalid("only a table takes an INSERT"))?;
+            target.insert(&definition, table)?
+        }
+        _ => target.write(&columns(rows, &state, &required)?)?,
+    };
+    let over = |sink| collet_planner::Write::plan(rows.clone(), &sink).map(Arc::new);
+    let plan = match &whole {
+        LogicalPlan::Explain(explain) => LogicalPlan::Explain(Explain { plan: over(write.sink())?, ..explain.clone() }),
+        LogicalPlan::Analyze(analyze) => {
+            LogicalPlan::Analyze(Analyze { input: over(write.sink().discarding())?, ..analyze.clone() })
+        }
+        _ => {
+            let plan = Arc::unwrap_or_clone(over(write.sink())?);
+            // A later coordinator does not take a write up, since its client has been told that it failed.
+            let (user, sql, schema) = (origin.user, origin.sql, Staged::schema());
+            let request = Request { user, sql, plan, state, schema, journal: None };
+            return Ok(Action::Write(Box::new(PlannedWrite { write, request, creates, has_rows })));
+        }
+    };
+    Action::query(shared, origin, plan, state)
+}
+
+/// `None` if there is nothing to do.
+async fn find(shared: &Shared, settings: &Settings, destination: Destination) -> Result<Option<Found>, Error> {
+    let Shared { catalog, storage, .. } = shared;
+    let (mut creates, mut inserts_into) = (None, None);
+    let target = match destination {
+        Destination::Copy { location, clauses } => storage.copy_target(&location, clauses).await?,
+        Destination::Insert { name, overwrite } => {
+            let definition = inserts_into.insert(definition_of(shared, &own_name(&name, settings)?)?);
+            storage.insert_target(definition, overwrite).await?
+        }
+        Destination::Create { name, location, clauses, if_exists, .. } => {
+            let name = own_name(&name, settings)?;
+            if !catalog.admits(&name, Kind::Table, if_exists)? {
+                return Ok(None);
+            }
+            let replaces = if_exists == IfExists::Replace;
+            let target = match location {
+                Some(location) => storage.table_target(&location, clauses, replaces).await?,
+                // Files that merely lie in the folder are not the table that the statement names.
+                None => {
+                    storage
+                        .managed_target(home(shared)?, &name, clauses, replaces && at_home(shared, &name).is_some())
+                        .await?
+                }
+            };
+            creates = Some(NewTable { name, definition: target.definition()?, if_exists });
+            target
+        }
+    };
+    if inserts_into.is_none() && shared.home.get().is_some_and(|home| home.is_within(&target)) {
+        return Err(Error::invalid("that folder holds all the tables of --data; write to a folder inside it"));
+    }
+    Ok(Some(Found { target, creates, inserts_into }))
+}
+
+fn home(shared: &Shared) -> Result<&Home, Error> {
+    let advice = "there is no --data folder to keep the table in; give it a LOCATION";
+    shared.home.get().ok_or_else(|| Error::invalid(advice))
+}
+
+/// The table of this name, if it is the folder of that name in the home folder.
+pub fn at_home(shared: &Shared, name: &str) -> Option<TableDefinition> {
+    let Entry::Table(definition) = shared.catalog.get(name)? else { return None };
+    shared.home.get()?.holds(name, &definition).then_some(definition)
+}
+
+fn definition_of(shared: &Shared, name: &str) -> Result<TableDefinition, Error> {
+    match shared.catalog.get(name) {
+        Some(Entry::Table(definition)) => Ok(definition),
+        Some(Entry::View(_)) => Err(Error::invalid(format!("'{name}' is a view, and only a table takes an INSERT"))),
+        None if name.contains(['/', '.']) => Ok(TableDefinition::from_path(name)?),
+        None => Err(Error::new(Code::NotFound, format!("table '{name}' not found"))),
+    }
+}
+
+fn rows_of(plan: &LogicalPlan) -> Result<&LogicalPlan, Error> {
+    match plan {
+        LogicalPlan::Ddl(DdlStatement::CreateMemoryTable(create)) => {
+            if !create.constraints.is_empty() || !create.column_defaults.is_empty() {
+                return Err(Error::unsupported("CREATE TABLE does not support PRIMARY KEY, UNIQUE or DEFAULT"));
+            }
+            Ok(&create.input)
+        }
+        LogicalPlan::Dml(DmlStatement {
+            op: WriteOp::Insert(InsertOp::Append | InsertOp::Overwrite), input, ..
+        }) => Ok(input),
+        query => Ok(query),
+    }
+}
+
+fn columns(rows: &LogicalPlan, state: &SessionState, required: &[bool]) -> Result<Fields, Error> {
+    let schema = action::promised_schema(Engine::result_schema(rows, state)?.as_ref())?;
+    let nullable = required.iter().map(|required| !required).chain(std::iter::repeat(true));
+    Ok(schema
+        .fields()
+        .iter()
+        .zip(nullable)
+        .map(|(field, nullable)| Field::clone(field).with_nullable(nullable))
+        .collect())
+}
+
+impl PlannedWrite {
+    /// Dropping the future cancels the write, unless its commit has begun.
+    pub async fn run(self, shared: &Arc<Shared>) -> Result<Outcome, Error> {
+        let cancel = CancellationToken::new();
+        let _guard = cancel.clone().drop_guard();
+        let finished = tokio::spawn(self.run_to_end(Arc::clone(shared), cancel)).await;
+        finished.map_err(|panic| Error::new(Code::Internal, format!("internal error while writing: {panic}")))?
+    }
+
+    async fn run_to_end(self, shared: Arc<Shared>, cancel: CancellationToken) -> Result<Outcome, Error> {
+        let reports = shared.engine.run(self.request);
+        let written = self.write.run(reports, cancel).await?;
+        if let Some(NewTable { name, definition, if_exists }) = self.creates {
+            let stored =
+                tokio::task::spawn_blocking(move || shared.catalog.create(&name, Entry::Table(definition), if_exists));
+            let stored = stored.await.map_err(|panic| Error::new(Code::Internal, panic.to_string()))?;
+            stored.map_err(|error| error.within("the files were written, but the table was not defined"))?;
+        }
+        match written.unpublished {
+            None if self.has_rows => Ok(Outcome::Written(written.rows.cast_signed())),
+            None => Ok(Outcome::Done),
+            Some(cause) => Err(Error::from(cause).within(
+                "the write has committed, so do not repeat it, but other engines will not see all of it \
+                 until the next write to that folder",
+            )),
+        }
+    }
+}
