@@ -5,6 +5,8 @@
 mod catalog;
 mod command_line;
 mod corpus;
+#[cfg(target_os = "linux")]
+mod faults;
 mod harness;
 mod lakes;
 mod membership;

@@ -31,33 +31,6 @@ async fn workers_may_start_before_the_coordinator_and_outlive_it() {
 }
 
 #[tokio::test]
-async fn killing_an_executor_in_mid_query_does_not_change_the_answer() {
-    let sandbox = Sandbox::new().await;
-    let many = Table { name: "many", files: 1, groups_per_file: 20, sql: "SELECT value AS id FROM range(20000)" };
-    many.write(&sandbox.data()).await;
-    let coordinator = sandbox.coordinator().await;
-    let _shuffle = sandbox.shuffle(&coordinator.url(), "64MiB").await;
-    let victim = sandbox.start("executor", &["--coordinator", &coordinator.url(), "--slots", "2"]).await;
-    let (mut session, mut observer) = (coordinator.session().await, coordinator.session().await);
-    session.set(&["task_bytes = 1"]).await;
-
-    // Twelve million comparisons, so there is time to step in.
-    let sql = "SELECT count(*) FROM many m JOIN big b ON m.id < b.v * 20";
-    let replace_executor = async {
-        let filter = Trace::filter_for(&mut observer, sql).await;
-        let both = "count(*) FILTER (WHERE state = 'finished') > 7 AND bool_or(state = 'running')";
-        observer.until(&format!("SELECT {both} FROM system.tasks WHERE {filter}")).await;
-        victim.kill();
-        sandbox.executor(&coordinator.url()).await
-    };
-    let (trace, _heir) = tokio::join!(Trace::of(&mut session, sql), replace_executor);
-
-    assert_eq!(trace.text, Session::datafusion(&sandbox).await.text("SELECT sum(v) * 20 FROM big").await);
-    session.check(&format!("SELECT max(attempt) > min(attempt) FROM system.tasks WHERE {}", trace.filter)).await;
-    session.check("SELECT count(*) = 1 FROM system.nodes WHERE role = 'executor'").await;
-}
-
-#[tokio::test]
 async fn a_query_says_which_role_is_missing() {
     for (present, cause) in [("shuffle", "no executor"), ("executor", "no shuffle node")] {
         let sandbox = Sandbox::new().await;

@@ -18,6 +18,8 @@ pub enum Mode {
     /// Tiny tasks and joins of both kinds. The corpus switches off another rule before each record.
     OneRuleOff,
     Spill,
+    /// A cluster that copies every task it can.
+    Copies,
 }
 
 /// The processes of one mode.
@@ -43,6 +45,7 @@ impl Mode {
             Self::DataFusion | Self::Serve => &[],
             // Tasks of several row groups or buckets, and joins of both kinds.
             Self::Cluster | Self::Spill => &["task_bytes = 600", "broadcast_bytes = 500"],
+            Self::Copies => &["task_bytes = 600", "broadcast_bytes = 500", "speculation = 'always'"],
             Self::TinyTasks => &["task_bytes = 1"],
             Self::Broadcast => &["task_bytes = 1", "join_strategy = 'broadcast'", "broadcast_bytes = 1"],
             Self::Partitioned => &["task_bytes = 1", "join_strategy = 'partitioned'"],
@@ -62,7 +65,7 @@ impl Mode {
         let sandbox = Sandbox::new().await;
         let processes = match self {
             Self::DataFusion => Vec::new(),
-            Self::Cluster | Self::Spill => {
+            Self::Cluster | Self::Spill | Self::Copies => {
                 let memory = if self == Self::Spill { "0" } else { "256MiB" };
                 let Cluster { coordinator, workers } = Cluster::start(&sandbox, [memory; 2]).await;
                 [coordinator].into_iter().chain(workers).collect()
@@ -112,6 +115,11 @@ impl Deployment {
             Mode::RulesOff => assert_plan_changes(session, BAD_ORDER, "disabled_rules = ''").await,
             Mode::OneRuleOff => assert_plan_changes(session, BAD_ORDER, "disabled_rules = 'join_order'").await,
             Mode::Spill => session.check("SELECT sum(spill_bytes) > 0 FROM system.stages").await,
+            Mode::Copies => {
+                let copies = "SELECT count(*) > 0 FROM system.tasks WHERE cause = 'copy' AND state =";
+                session.check(&format!("{copies} 'finished'")).await;
+                session.check(&format!("{copies} 'cancelled'")).await;
+            }
         }
         session.until("SELECT sum(memory_bytes + spill_bytes) = 0 FROM system.nodes WHERE role = 'shuffle'").await;
         assert!(self.processes.iter_mut().all(Process::is_running), "a process exited");

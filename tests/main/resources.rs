@@ -2,14 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
-use arrow::array::AsArray;
-use arrow::datatypes::Int64Type;
+use futures::StreamExt;
 use futures::future::join_all;
-use futures::{StreamExt, TryStreamExt};
 
 use crate::harness::fixtures::Table;
-use crate::harness::{Batches, Cluster, Sandbox, Session, Trace, eventually, in_time};
+use crate::harness::{Batches, Cluster, Sandbox, Session, Trace, drain, eventually, in_time};
 
 const ROWS: i64 = 20_000;
 const TASKS: u64 = 200;
@@ -51,12 +48,6 @@ impl Rig {
         self.observer.until(&format!("SELECT {held} = 0 FROM system.nodes WHERE role = 'shuffle'")).await;
         eventually("no spill files", async || self.sandbox.spill_files().is_empty().then_some(())).await;
     }
-}
-
-/// Reads a result to its end, and gives its first column.
-async fn drain(batches: Batches) -> Result<Vec<i64>> {
-    let columns = batches.map_ok(|batch| batch.column(0).as_primitive::<Int64Type>().values().to_vec());
-    in_time("the rest of the result", columns.try_concat()).await
 }
 
 #[tokio::test]
@@ -109,20 +100,6 @@ async fn a_file_replaced_in_mid_query_is_not_mixed_with_the_old_one() {
     assert!(error.to_string().contains("part-0.parquet"), "{error}");
     rig.assert_released(&filter, "failed").await;
     assert_eq!(rig.observer.number("SELECT min(id + id % 2) FROM many").await, 20_000);
-}
-
-#[tokio::test]
-async fn lost_shuffle_data_is_never_read_as_empty() {
-    let mut rig = Rig::new().await;
-    // A repeat of the first stage would put rows in other groups.
-    let sql = "SELECT count(*), repeat('x', 10000 + count(*) % 2) FROM many GROUP BY floor(random() * 1000000)";
-    let (batches, _) = rig.stall(sql).await;
-    rig.cluster.workers.remove(0).kill();
-    match drain(batches).await {
-        Ok(counts) => assert_eq!(counts.iter().sum::<i64>(), ROWS),
-        Err(error) => assert!(error.to_string().contains("shuffle"), "{error}"),
-    }
-    rig.observer.until("SELECT count(*) = 1 AND sum(spill_bytes) = 0 FROM system.nodes WHERE role = 'shuffle'").await;
 }
 
 #[tokio::test]

@@ -179,6 +179,11 @@ async fn spill_forced() {
 }
 
 #[tokio::test]
+async fn every_task_copied() {
+    check(Mode::Copies).await;
+}
+
+#[tokio::test]
 async fn rules_off() {
     check(Mode::RulesOff).await;
 }

@@ -7,8 +7,8 @@ mod trace;
 
 use std::time::{Duration, Instant};
 
-pub use process::{Cluster, Outcome, Process, ReservedPort, Sandbox};
-pub use session::{Answer, Batches, Session, visible};
+pub use process::{Cluster, Outcome, Process, ReservedPort, Sandbox, files_below};
+pub use session::{Answer, Batches, Session, drain, visible};
 pub use trace::Trace;
 
 /// Far longer than any one step takes on a busy machine, so only a hang reaches it.

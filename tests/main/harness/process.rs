@@ -54,8 +54,14 @@ impl Sandbox {
 
     /// Starts a server, on a free port unless `flags` name one, and waits until it listens.
     pub async fn start(&self, role: &str, flags: &[&str]) -> Process {
-        let mut command = self.collet(&[role]);
-        command.args(flags);
+        self.start_through(&[], role, flags).await
+    }
+
+    /// As [`Self::start`], through a `wrapper` command that becomes the server, as `nsenter` does.
+    pub async fn start_through(&self, wrapper: &[&str], role: &str, flags: &[&str]) -> Process {
+        let words = [wrapper, &[env!("CARGO_BIN_EXE_collet"), role], flags].concat();
+        let mut command = self.command(words[0]);
+        command.args(&words[1..]);
         if !flags.contains(&"--listen") {
             command.args(["--listen", ANY_PORT]);
         }
@@ -84,14 +90,14 @@ impl Sandbox {
 
     /// The bytes in the files that the shuffle nodes have spilled, one entry for each file.
     pub fn spill_files(&self) -> Vec<u64> {
-        fn sizes(folder: &Path) -> Vec<u64> {
-            // A file may be deleted between being listed and being measured.
-            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-            let measured = entries.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?)));
-            measured.flat_map(|(path, file)| if file.is_dir() { sizes(&path) } else { vec![file.len()] }).collect()
-        }
-        sizes(&self.path("spill"))
+        // A file may be deleted between being listed and being measured.
+        files_below(&self.path("spill")).iter().filter_map(|path| Some(path.metadata().ok()?.len())).collect()
     }
+}
+
+pub fn files_below(folder: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    paths.flat_map(|path| if path.is_dir() { files_below(&path) } else { vec![path] }).collect()
 }
 
 /// What a finished command printed.
@@ -140,7 +146,7 @@ pub struct Process {
 }
 
 impl Process {
-    fn spawn(mut command: Command, role: &str) -> Self {
+    pub fn spawn(mut command: Command, role: &str) -> Self {
         let log = NamedTempFile::new().unwrap();
         let child = command.stdout(Stdio::null()).stderr(File::create(log.path()).unwrap()).spawn().unwrap();
         Self { role: role.to_owned(), child, log, address: String::new() }
@@ -159,10 +165,18 @@ impl Process {
         .await
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// `name` is as in `STOP`.
+    pub fn signal(&self, name: &str) {
+        assert!(Command::new("sh").args(["-c", &format!("kill -{name} {}", self.id())]).status().unwrap().success());
+    }
+
     /// Sends SIGTERM, and waits for the process to exit by itself with success.
     pub async fn terminate(mut self) {
-        let sent = std::process::Command::new("sh").args(["-c", &format!("kill -TERM {}", self.child.id())]).status();
-        assert!(sent.unwrap().success());
+        self.signal("TERM");
         let status = eventually("an exit", async || self.child.try_wait().unwrap()).await;
         assert!(status.success(), "{} ended with {status}", self.role);
     }
@@ -224,9 +238,13 @@ pub struct ReservedPort {
 
 impl ReservedPort {
     pub fn new() -> Self {
+        Self::on("127.0.0.1")
+    }
+
+    pub fn on(ip: &str) -> Self {
         let socket = TcpSocket::new_v4().unwrap();
         socket.set_reuseaddr(true).unwrap();
-        socket.bind(ANY_PORT.parse().unwrap()).unwrap();
+        socket.bind(format!("{ip}:0").parse().unwrap()).unwrap();
         Self { address: socket.local_addr().unwrap().to_string(), _socket: socket }
     }
 

@@ -1,8 +1,8 @@
 //! Runs SQL on Collet or on plain DataFusion, and gives the rows as text so that the two can be compared.
 
 use anyhow::{Result, ensure};
-use arrow::array::RecordBatch;
-use arrow::datatypes::{DataType, Schema};
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::{DataType, Int64Type, Schema};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use collet_tpch::client::Client;
 use datafusion::prelude::{SessionConfig, SessionContext};
@@ -125,6 +125,12 @@ impl Answer {
         }
         Ok(Self { types: schema.fields().iter().map(|field| column_type(field.data_type())).collect(), rows })
     }
+}
+
+/// Reads a result to its end, and gives its first column.
+pub async fn drain(batches: Batches) -> Result<Vec<i64>> {
+    let columns = batches.map_ok(|batch| batch.column(0).as_primitive::<Int64Type>().values().to_vec());
+    in_time("the rest of the result", columns.try_concat()).await
 }
 
 /// An empty string would otherwise vanish from a line of values.

@@ -1,0 +1,11 @@
+//! Faults on real processes: signals, damaged and full disks, and broken networks.
+//!
+//! A fault strikes while its query is held at a known point (see `rig.rs`), so no test depends on timing.
+
+mod executors;
+mod namespaces;
+mod repeats;
+mod restart;
+mod rig;
+mod shuffle;
+mod silence;
