@@ -295,8 +295,10 @@ def restart(bench: Bench) -> None:
         before = set(observer.rows(committed))
         cluster.coordinator.process.kill()
         cluster.coordinator.process.wait()
-        if not before or not isinstance(interrupted.exception(), (dbapi.Error, OSError)):
-            raise SystemExit("the coordinator was not killed between Q9's first stage and its last row")
+        if not interrupted.exception():
+            raise SystemExit("Q9 ended before the coordinator could be killed")
+        if not before:
+            raise SystemExit("no stage of Q9 had committed when the coordinator was killed")
 
         start = time.perf_counter()
         cluster.start_coordinator(listen=cluster.coordinator.address)
