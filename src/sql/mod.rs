@@ -43,22 +43,27 @@ pub async fn run(args: Sql, spill: &mut Spill) -> Result<()> {
 }
 
 async fn read_script(args: &Sql) -> Result<String> {
+    let mut bytes = Vec::new();
     match (&args.command, &args.file) {
-        (Some(sql), _) => Ok(sql.clone()),
+        (Some(sql), _) => bytes.extend(sql.bytes()),
         (None, Some(file)) => {
-            tokio::fs::read_to_string(file).await.with_context(|| format!("cannot read {}", file.display()))
+            bytes = tokio::fs::read(file).await.with_context(|| format!("cannot read {}", file.display()))?;
         }
-        (None, None) => {
-            let mut script = String::new();
-            tokio::io::stdin().read_to_string(&mut script).await.context("cannot read standard input")?;
-            Ok(script)
-        }
+        (None, None) => _ = tokio::io::stdin().read_to_end(&mut bytes).await.context("cannot read standard input")?,
     }
+    // A byte-order mark overrides the encoding, and is dropped.
+    let (script, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed {
+        let line = script.split('\u{fffd}').next().unwrap_or_default().matches('\n').count() + 1;
+        anyhow::bail!("line {line} of the script is not {} text; save it as UTF-8", encoding.name());
+    }
+    // Only LF ends a comment, so one comment would swallow a script whose lines end with CR.
+    Ok(if script.contains('\n') || args.command.is_some() { script.into_owned() } else { script.replace('\r', "\n") })
 }
 
 /// Stops at the first error.
 async fn run_script(mut backend: Backend, script: &str, format: Format) -> Result<()> {
-    let split::Script { complete, unfinished } = split::split(script.trim_start_matches('\u{feff}'));
+    let split::Script { complete, unfinished } = split::split(script);
     for statement in complete.into_iter().chain(unfinished) {
         let outcome = backend.print(statement.sql, format).await;
         // A position in the error counts from the start of its statement.

@@ -42,8 +42,8 @@ pub fn check_unique(fields: &Fields) -> Result<()> {
 fn check_nested(data_type: &DataType) -> Result<()> {
     match data_type {
         DataType::Struct(fields) => check_unique(fields),
-        DataType::List(item) | DataType::LargeList(item) => check_nested(item.data_type()),
-        _ => Ok(()),
+        DataType::Map(entries, _) => check_nested(entries.data_type()),
+        other => types::item(other).map_or(Ok(()), check_nested),
     }
 }
 

@@ -103,6 +103,7 @@ impl Table {
             Member::new(&layout, Arc::clone(&file), summary).map_err(|error| blame(&file.pinned.path, error))
         };
         let members: Vec<_> = files.into_iter().map(member).try_collect()?;
+        check_currencies(&layout, &members)?;
         if !inferred {
             check_declared(&layout, &members, is_part)?;
         }
@@ -153,6 +154,21 @@ fn infer(format: &Format, partitions: &Fields, files: &[(Arc<File>, Arc<Summary>
         false => columns::merge(&files, types::widen)?,
     };
     columns::with_partitions(&stored, &columns::settle(partitions))
+}
+
+/// Refuses to make one column of numbers out of amounts in different currencies.
+fn check_currencies(layout: &Layout, members: &[Member]) -> Result<()> {
+    for (column, field) in layout.fields.iter().enumerate().filter(|(_, field)| field.data_type().is_numeric()) {
+        let signs = members.iter().filter_map(|member| match member.sources[column] {
+            Source::Stored(place) => Some((member.summary.csv.as_ref()?.currency(place)?, &member.file.pinned.path)),
+            Source::Partition(_) | Source::Absent => None,
+        });
+        if let Some(((sign, path), (other_sign, other))) = signs.tuple_windows().find(|(a, b)| a.0 != b.0) {
+            let name = field.name();
+            return plan_err!("column {name} is in {sign} in {path} but in {other_sign} in {other}; declare it TEXT");
+        }
+    }
+    Ok(())
 }
 
 /// Refuses a declaration that would give only NULLs, or values other than those stored.

@@ -48,11 +48,51 @@ fn merge(a: &DataType, b: &DataType, leaves: Leaves) -> Option<DataType> {
         _ if a == b => Some(a.clone()),
         (Null, other) | (other, Null) => Some(other.clone()),
         (Struct(a), Struct(b)) => merge_fields(a, b, leaves).map(Struct),
-        (List(a) | LargeList(a), List(b) | LargeList(b)) => {
-            Some(DataType::new_list(merge(a.data_type(), b.data_type(), leaves)?, true))
+        _ if let (Some(a), Some(b)) = (item(a), item(b)) => Some(DataType::new_list(merge(a, b, leaves)?, true)),
+        // Writers name a map's parts as they please.
+        _ if let (Some((key_a, value_a)), Some((key_b, value_b))) = (entry(a), entry(b)) => {
+            let key = Field::new("key", merge(key_a, key_b, leaves)?, false);
+            let value = Field::new("value", merge(value_a, value_b, leaves)?, true);
+            Some(Map(Arc::new(Field::new_struct("entries", vec![key, value], false)), false))
         }
         _ if plain(a) == plain(b) => Some(plain(a)),
         _ => leaves(&plain(a), &plain(b)),
+    }
+}
+
+/// The type of the items of a list of any kind.
+pub fn item(list: &DataType) -> Option<&DataType> {
+    match list {
+        List(item) | LargeList(item) | FixedSizeList(item, _) => Some(item.data_type()),
+        _ => None,
+    }
+}
+
+/// The types of a map's keys and values.
+fn entry(map: &DataType) -> Option<(&DataType, &DataType)> {
+    let Map(entries, _) = map else { return None };
+    let Struct(parts) = entries.data_type() else { return None };
+    Some((parts.first()?.data_type(), parts.get(1)?.data_type()))
+}
+
+/// `stored`, with each list as a plain list where `wanted` has one. Nothing else changes.
+pub fn with_lists_of(stored: &DataType, wanted: &DataType) -> DataType {
+    let part = |field: &Arc<Field>, wanted: Option<&Arc<Field>>| {
+        let data_type = wanted.map(|wanted| with_lists_of(field.data_type(), wanted.data_type()));
+        Arc::new(Field::clone(field).with_data_type(data_type.unwrap_or_else(|| field.data_type().clone())))
+    };
+    match (stored, wanted) {
+        (List(item) | LargeList(item) | FixedSizeList(item, _), List(wanted)) => List(part(item, Some(wanted))),
+        (Struct(fields), Struct(wanted)) => {
+            Struct(fields.iter().map(|field| part(field, wanted.find(field.name()).map(|(_, it)| it))).collect())
+        }
+        (Map(entries, sorted), Map(wanted, _))
+            if let (Struct(parts), Struct(wanted)) = (entries.data_type(), wanted.data_type()) =>
+        {
+            let parts = parts.iter().zip(wanted).map(|(field, wanted)| part(field, Some(wanted)));
+            Map(Arc::new(Field::clone(entries).with_data_type(Struct(parts.collect()))), *sorted)
+        }
+        _ => stored.clone(),
     }
 }
 
@@ -120,7 +160,7 @@ pub fn may_declare(stored: &DataType, declared: &DataType) -> bool {
             Some((_, found)) => may_declare(found.data_type(), field.data_type()),
             None => !stored.iter().any(|other| other.name().eq_ignore_ascii_case(field.name())),
         }),
-        (List(stored) | LargeList(stored), List(declared)) => may_declare(stored.data_type(), declared.data_type()),
+        (stored, List(declared)) if let Some(stored) = item(stored) => may_declare(stored, declared.data_type()),
         (Timestamp(..), Date32 | Date64 | Time32(_) | Time64(_)) => false,
         (stored, _) if stored.is_numeric() && declared.is_temporal() => false,
         (stored, _) => match (digits(stored), digits(declared)) {

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray};
-use arrow::compute::CastOptions;
+use arrow::compute::{CastOptions, cast};
 use arrow::datatypes::{DataType, Field, TimeUnit};
 use datafusion::common::nested_struct::cast_column;
 use datafusion::common::{Result, exec_datafusion_err, exec_err};
+
+use crate::types;
 
 /// Narrowest first.
 const GUESSES: [DataType; 6] = [
@@ -27,6 +29,8 @@ pub fn convert(array: &ArrayRef, field: &Field) -> Result<ArrayRef> {
     if array.data_type() == field.data_type() {
         return Ok(Arc::clone(array));
     }
+    // Between two kinds of list, a cast would match struct fields by position.
+    let array = &cast(array, &types::with_lists_of(array.data_type(), field.data_type()))?;
     cast_column(array, field.data_type(), &CastOptions { safe: false, ..CastOptions::default() })
         .map_err(|cause| exec_datafusion_err!("column {}: {:.200}", field.name(), cause.find_root().message()))
 }

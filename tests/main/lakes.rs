@@ -157,3 +157,16 @@ async fn nested_drift_and_split_text_cross_the_shuffle() {
     assert_eq!(session.text(sql).await, (0..200).map(item).collect::<Vec<_>>().join("\n"));
     session.check("SELECT count(*) > 2 FROM system.stages WHERE tasks > 1").await;
 }
+
+#[tokio::test]
+async fn a_script_runs_as_any_editor_saves_it() {
+    let sandbox = Sandbox::new().await;
+    let run = async |bytes: Vec<u8>| {
+        fs::write(sandbox.path("a.sql"), bytes).unwrap();
+        sandbox.run(&["sql", "--format", "csv", "-f", "a.sql"]).await
+    };
+    let script = "\u{feff}-- A comment\nSELECT count(*) AS é FROM range(3);\n";
+    assert_eq!(run(script.replace('\n', "\r").into()).await.success(), "é\n3\n");
+    assert_eq!(run(script.encode_utf16().flat_map(u16::to_le_bytes).collect()).await.success(), "é\n3\n");
+    run(b"SELECT 1;\nSELECT '\xe9'".into()).await.assert_error(&["line 2", "UTF-8"]);
+}

@@ -61,7 +61,7 @@ impl Importer<'_> {
     /// Replaces the node's inputs, and then its subqueries, with slots for imported plans.
     fn detach(&mut self, plan: LogicalPlan, inputs: &mut Vec<Imported>) -> Result<LogicalPlan> {
         if let LogicalPlan::TableScan(scan) = &plan
-            && work_table(scan).is_some()
+            && (work_table(scan).is_some() || scan.projected_schema.fields().is_empty() && scan.filters.is_empty())
         {
             return scan_all_columns(scan);
         }
@@ -98,7 +98,7 @@ fn open_work_tables(plan: &LogicalPlan) -> Result<Vec<String>> {
     Ok(open)
 }
 
-/// Moves a scan's choice of columns into a projection, since a work table's cannot be sent to an executor.
+/// Moves a scan's choice of columns into a projection, since neither a work table's nor an empty one survives the wire.
 fn scan_all_columns(scan: &TableScan) -> Result<LogicalPlan> {
     let all = LogicalPlanBuilder::scan(scan.table_name.clone(), Arc::clone(&scan.source), None)?.build()?;
     Ok(LogicalPlan::Projection(Projection::new_from_schema(Arc::new(all), Arc::clone(&scan.projected_schema))))

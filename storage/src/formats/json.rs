@@ -56,7 +56,10 @@ fn objects(text: &str) -> impl Iterator<Item = Result<(usize, &str), (Fault, boo
 fn syntax_fault(text: &str, start: usize, cause: &serde_json::Error) -> Fault {
     let before: usize = text[start..].split_inclusive('\n').take(cause.line().saturating_sub(1)).map(str::len).sum();
     let message = cause.to_string();
-    Fault::new(start + before, message.rsplit_once(" at line ").map_or(message.as_str(), |(message, _)| message))
+    let message = message.rsplit_once(" at line ").map_or(message.as_str(), |(message, _)| message);
+    let advice =
+        if cause.is_syntax() { "; it is not valid JSON, which has no NaN, comments or trailing commas" } else { "" };
+    Fault::new(start + before, format!("{message}{advice}"))
 }
 
 pub struct JsonRows<'a>(pub &'a FileScan<'a>);

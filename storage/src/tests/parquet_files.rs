@@ -53,6 +53,23 @@ async fn columns_are_matched_by_name_at_every_depth() {
 }
 
 #[tokio::test]
+async fn struct_fields_are_matched_by_name_in_every_kind_of_container() {
+    let list = |kind| format!("arrow_cast([{{a: 1}}], '{kind}Struct(\"a\": Int64))')");
+    let cases = [
+        (list("LargeList("), "[{b: 2, a: 3}]", "[{a: 1, b: NULL}] | [{a: 3, b: 2}]"),
+        (list("FixedSizeList(1 x "), "[{b: 2}, {b: 3}]", "[{a: 1, b: NULL}] | [{a: NULL, b: 2}, {a: NULL, b: 3}]"),
+        ("MAP {'x': {a: 1::INT}}".to_owned(), "MAP {'y': {b: 2, a: 3}}", "{x: {a: 1, b: NULL}} | {y: {a: 3, b: 2}}"),
+    ];
+    for (old, new, expected) in cases {
+        let f = Fixture::new();
+        f.parquet("a.parquet", &format!("SELECT {old} c")).await;
+        f.parquet("b.parquet", &format!("SELECT {new} c")).await;
+        let found = f.show(f.dump("$").await);
+        assert!(found.ends_with(expected), "{found}");
+    }
+}
+
+#[tokio::test]
 async fn declared_columns_are_found_in_any_case_and_never_cut_to_fit() {
     let f = Fixture::new();
     f.parquet("a.parquet", "SELECT 300 \"ID\", 1.5 x, 1 \"Ab\", 2 \"aB\", {\"N\": 1} s").await;

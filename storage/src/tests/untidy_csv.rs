@@ -49,6 +49,9 @@ async fn what_the_file_proves_needs_no_option() {
         "name, day, amount\nZoë, 2024-01-31, 1234.5\n\"Li, W\", \"2024-02-01\", -7\nBo, 2024-02-02, \n".to_owned(),
         CLEAN.replace("1234.5", "\"1,234.50\"").replace("-7", "\u{2212}7"),
         CLEAN.replace("02,\n", "02,n/a\n"),
+        CLEAN.replace("02,\n", "02,#DIV/0!\n").replace("1234.5", "１２３４．５"),
+        CLEAN.replace("1234.5", "\"$1,234.50\"").replace("-7", "-$7"),
+        semicolons("1.234,50 €"),
         with_days("31/01/2024", "01/02/2024", "02/02/2024"),
         with_days("1/31/2024", "2/1/2024", "2/2/2024"),
         with_days("31.01.2024", "1.2.2024", "02.02.2024"),
@@ -104,12 +107,14 @@ async fn no_guess_changes_a_value() {
         ("k;v\n1.2;1,234\n", "", "line 2: column v: '1,234' can be read in two ways"),
         ("k,v\n13/01/2024,01/02/2024\n", "", "v Date32: 2024-01-13, 2024-02-01"),
         ("k,v\na,1/31/2024 1:05 PM\nb,2/1/2024 12:00:01 am\n", "", "2024-01-31T13:05:00 | b, 2024-02-01T00:00:01"),
+        ("k,v,w\na,$5,5%\nb,€6,6%\n", "", "w Utf8View: a, $5, 5% | b, €6, 6%"),
         ("k,v\na,(5)\n", "", "line 2: column v: '(5)' may be a negative number"),
         ("k,v,w,x\n007,10.100.200,1.2.10,+4930123456\n", "", "x Utf8View: 007, 10.100.200, 1.2.10, +4930123456"),
         ("k,v\nNA,\"1,2,3\"\nDE,\"1,2\"\n", "", "v Utf8View: NA, 1,2,3 | DE, 1,2"),
         ("k,v\na,1\nTotal,1\n", "'skip_footer' '0'", "a, 1 | Total, 1"),
         ("k,v\n,\n\"\",\n", "", "v Utf8View: NULL, NULL"),
         ("k,v\n,\n\n", "'keep_empty_rows' 'true'", "v Utf8View: NULL, NULL"),
+        ("k,v\n\na,b,\nc,d,\n", "", "k Utf8View, v Utf8View: a, b | c, d"),
         ("#id,name\nann,x\nbo,y\n", "", "#id Utf8View, name Utf8View: ann, x | bo, y"),
         ("k,v\n1,\"Big\" Joe\n", "", "line 2: a quoted value goes on after its closing quote"),
         ("k,v\n1,\"Big\" Joe\n", "'quote' 'none'", "1, \"Big\" Joe"),
@@ -131,4 +136,7 @@ async fn declared_columns_take_any_spelling_and_each_file_has_its_own() {
     f.write("b.csv", "T,X,D\n01/02/2024,(7.50),1/31/2024\n");
     let found = f.show(f.dump("(d DATE, x DECIMAL(9,2), t TEXT) STORED AS CSV LOCATION '$'").await);
     assert!(found.ends_with(": 2024-01-31, 1234.56, 1,5 | 2024-01-31, -7.50, 01/02/2024"), "{found}");
+    f.write("a.csv", "x\n$5\n");
+    f.write("b.csv", "x\n£5\n");
+    assert_eq!(f.show(f.dump("$").await), "error: column x is in $ in $/a.csv but in £ in $/b.csv; declare it TEXT");
 }

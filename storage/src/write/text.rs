@@ -66,8 +66,9 @@ impl Csv {
                 out.push(self.delimiter);
             }
             out.pop();
-            // Readers skip a blank line, which is what a lone NULL would be.
-            out.extend_from_slice(if out.len() == start { b"\"\"\n" } else { b"\n" });
+            // Readers skip a line that is blank but for delimiters, which is what a row of NULLs would be.
+            let is_blank = out.len() - start < columns.len();
+            out.extend_from_slice(if is_blank { b"\"\"\n" } else { b"\n" });
         }
         Ok(())
     }

@@ -41,9 +41,11 @@ pub fn infer(columns: &[ArrayRef], options: &Options, delimiter: u8) -> Vec<(Dat
     let shared_decimal = shared_decimal.filter(|&shared| (shared == DecimalSeparator::Comma) == commas_are_likely);
     let shared_order = orders.iter().flatten().all_equal_value().ok().copied();
     let column = |(index, plain): (usize, DataType)| {
+        let texts = plain.is_string().then(|| columns[index].as_string_view());
         let spelling = Spelling {
             decimal: options.decimal_separator.or(decimals[index]).or(shared_decimal),
             commas_are_likely,
+            currency: spelling::currency_shown_by(texts.into_iter().flatten().flatten()),
             order: options.date_order.or(orders[index]).or(shared_order),
             order_is_given: options.date_order.is_some(),
         };

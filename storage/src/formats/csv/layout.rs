@@ -34,7 +34,7 @@ pub fn summarise(dialect: &Dialect, sample: &Sample) -> Result<Summary> {
     // A delimiter may end each row but not the header.
     let ends_early = |row: &Row| row.width == first.width + 1 && grid.cell(row, first.width).is_empty();
     let width = first.width + usize::from(!body.is_empty() && body.iter().all(ends_early));
-    text::check_width(width - 1)?;
+    text::check_width(first.width - 1)?;
     if sample.is_whole_file {
         check_total(dialect, &grid, body).map_err(locate)?;
     }
@@ -146,7 +146,10 @@ fn find_header(grid: &Grid, text: &str) -> Option<usize> {
     let width = usual_width(&grid.rows);
     // A header of two columns may leave the first, an index, unnamed.
     let names_index = |row: &Row| row.width == 2 && grid.cell(row, 0).is_empty();
-    let is_title = |row: &Row| row.width < width || (grid.filled(row).count() <= 1 && !names_index(row));
+    // A header may lack the delimiter that ends each row.
+    let has_trailing_delimiter = grid.rows.iter().skip(1).all(|row| grid.words(row).next_back() == Some(""));
+    let is_short = |row: &Row| row.width + usize::from(has_trailing_delimiter) < width;
+    let is_title = |row: &Row| is_short(row) || (grid.filled(row).count() <= 1 && !names_index(row));
     let index = grid.rows.iter().position(|row| !is_title(row))?;
     let (title, header) = (grid.rows[..index].last()?, &grid.rows[index]);
     let above = &text[title.offset..header.offset];

@@ -64,6 +64,13 @@ impl Shape {
     }
 }
 
+impl Shape {
+    /// The sign that is dropped from the amounts in the file's column at this place.
+    pub fn currency(&self, place: usize) -> Option<char> {
+        self.spellings[place].currency
+    }
+}
+
 pub struct CsvRows<'a> {
     pub dialect: &'a Dialect,
     pub shape: &'a Shape,

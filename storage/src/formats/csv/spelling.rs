@@ -10,7 +10,9 @@ use itertools::Itertools;
 use crate::formats::options::{DateOrder, DecimalSeparator};
 
 /// Stand for NULL in a column that is not text.
-const MISSING: [&str; 7] = ["", "na", "n/a", "#n/a", "null", "none", "\\n"];
+const MISSING: [&str; 12] =
+    ["", "na", "n/a", "null", "none", "\\n", "#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?"];
+const CURRENCIES: [char; 5] = ['$', '€', '£', '¥', '₹'];
 /// Group digits in any language: no-break spaces and apostrophes.
 const GROUP_MARKS: [char; 4] = ['\u{a0}', '\u{202f}', '\'', '\u{2019}'];
 /// Two-digit years from this one on are in the 1900s, as in POSIX.
@@ -22,6 +24,8 @@ pub struct Spelling {
     pub decimal: Option<DecimalSeparator>,
     /// The delimiter is a semicolon, as is usual where the decimal separator is a comma. So `1.234` is in doubt.
     pub commas_are_likely: bool,
+    /// The one sign that the column's amounts may have.
+    pub currency: Option<char>,
     pub order: Option<DateOrder>,
     /// The order was set as an option, and so can be trusted for two-digit years.
     pub order_is_given: bool,
@@ -62,7 +66,7 @@ impl Doubt {
 impl Spelling {
     /// For a cell of which nothing is known.
     pub const UNKNOWN: Spelling =
-        Spelling { decimal: None, commas_are_likely: false, order: None, order_is_given: false };
+        Spelling { decimal: None, commas_are_likely: false, currency: None, order: None, order_is_given: false };
 
     /// Whether `1.234` means what it does in SQL.
     pub fn has_plain_points(self) -> bool {
@@ -71,8 +75,11 @@ impl Spelling {
 
     pub fn read(self, value: &str) -> Reading<'_> {
         let value = value.trim();
-        if MISSING.iter().any(|marker| marker.eq_ignore_ascii_case(value)) {
+        if is_missing(value) {
             return Reading::Missing;
+        }
+        if currency(value).is_some_and(|own| Some(own) != self.currency) {
+            return Reading::Misfit;
         }
         let bracketed = value.strip_prefix('(').and_then(|inner| inner.strip_suffix(')'));
         let reading = match bracketed.or(value.strip_suffix('-')) {
@@ -130,7 +137,20 @@ pub fn is_number(cell: &str) -> bool {
 }
 
 fn present<'a>(values: impl Iterator<Item = &'a str>) -> impl Iterator<Item = &'a str> {
-    values.map(str::trim).filter(|value| !MISSING.iter().any(|marker| marker.eq_ignore_ascii_case(value)))
+    values.map(str::trim).filter(|value| !is_missing(value))
+}
+
+fn is_missing(value: &str) -> bool {
+    MISSING.iter().any(|marker| marker.eq_ignore_ascii_case(value))
+}
+
+fn currency(value: &str) -> Option<char> {
+    value.chars().find(|sign| CURRENCIES.contains(sign))
+}
+
+/// The currency sign of a column's first amount that has one.
+pub fn currency_shown_by<'a>(values: impl Iterator<Item = &'a str>) -> Option<char> {
+    present(values).take_while(|value| is_number(value.trim_matches(['(', ')', '-']))).find_map(currency)
 }
 
 /// The one decimal separator with which all of a column's values are numbers.
@@ -161,11 +181,28 @@ fn is_digits(text: &str) -> bool {
     text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
+/// Without a currency sign at either end, and with ASCII for typographic minus signs and full-width digits.
+fn plain_characters(value: &str) -> Option<Cow<'_, str>> {
+    if value.bytes().all(|byte| byte.is_ascii() && byte != b'$') {
+        return Some(value.into());
+    }
+    let narrow = |wide: char| match wide {
+        '\u{2212}' => '-',
+        '\u{ff0b}'..='\u{ff19}' => char::from((u32::from(wide) - 0xfee0) as u8),
+        other => other,
+    };
+    let value: String = value.chars().map(narrow).collect();
+    let (before, after) = value.split_once(CURRENCIES).unwrap_or((&value, ""));
+    (matches!(before, "" | "-" | "+") || after.is_empty())
+        .then(|| [before.trim_end(), after.trim_start()].concat().into())
+}
+
 /// The number without its groups and with a decimal point.
 fn number(value: &str, separator: DecimalSeparator) -> Option<String> {
     let (point, other) = if separator == DecimalSeparator::Point { ('.', ',') } else { (',', '.') };
-    let unsigned = value.strip_prefix(['-', '+', '\u{2212}']).unwrap_or(value);
-    let sign = value[..value.len() - unsigned.len()].replace('\u{2212}', "-");
+    let value = &*plain_characters(value)?;
+    let unsigned = value.strip_prefix(['-', '+']).unwrap_or(value);
+    let sign = &value[..value.len() - unsigned.len()];
     let (digits, exponent) = unsigned.split_at(unsigned.find(['e', 'E']).unwrap_or(unsigned.len()));
     if exponent.get(1..).is_some_and(|power| power.parse::<i16>().is_err()) {
         return None;
@@ -176,14 +213,14 @@ fn number(value: &str, separator: DecimalSeparator) -> Option<String> {
     }
     let point = if whole.len() < digits.len() { "." } else { "" };
     let Some(mark) = whole.chars().find(|c| !c.is_ascii_digit()) else {
-        return Some([&sign, whole, point, fraction, exponent].concat());
+        return Some([sign, whole, point, fraction, exponent].concat());
     };
     // Plain spaces with no fraction are as likely a telephone number.
     let is_mark = mark == other || GROUP_MARKS.contains(&mark) || (mark == ' ' && !fraction.is_empty());
     let mut groups = whole.split(mark);
     let leads = groups.next().is_some_and(|lead| matches!(lead.len(), 1..=3) && !lead.starts_with('0'));
     (is_mark && leads && groups.all(|group| group.len() == 3 && is_digits(group)))
-        .then(|| [&sign, &whole.replace(mark, ""), point, fraction, exponent].concat())
+        .then(|| [sign, &whole.replace(mark, ""), point, fraction, exponent].concat())
 }
 
 /// The date as written, and any time of day as it follows an ISO date.
