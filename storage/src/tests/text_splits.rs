@@ -4,11 +4,15 @@ use super::*;
 
 /// The rows of each split read by itself, and how many splits there were.
 async fn split_up(f: &Fixture, format: &str, options: &str) -> (String, usize) {
-    let table = f.open(&format!("STORED AS {format} LOCATION '$' OPTIONS ({options})")).await.unwrap();
-    let splits = table.splits(&[0, 1], None).unwrap();
+    let table = match f.open(&format!("STORED AS {format} LOCATION '$' OPTIONS ({options})")).await {
+        Ok(table) => table,
+        Err(error) => return (f.show(Err(error)), 0),
+    };
+    let columns = (0..table.schema().fields().len()).collect_vec();
+    let splits = table.splits(&columns, None).unwrap();
     let mut batches = Vec::new();
     for split in splits.chunks(1) {
-        match f.read(&table, split, &[0, 1]).await {
+        match f.read(&table, split, &columns).await {
             Ok(read) => batches.extend(read),
             Err(error) => return (f.show(Err(error)), splits.len()),
         }
@@ -83,5 +87,29 @@ async fn a_fault_in_any_split_has_its_line_in_the_file() {
             let (found, _) = split_up(&f, format, &format!("'sample_bytes' '40', 'split_bytes' '{bytes}'")).await;
             assert!(found.starts_with(&format!("error: cannot read $/a: line {line}: ")), "{found}");
         }
+    }
+}
+
+/// A panic while sampling or reading would be reported as a corrupt file.
+#[tokio::test]
+async fn damaged_text_has_one_outcome_and_causes_no_panic() {
+    const SCRAPS: [&str; 16] =
+        ["\"", ",", ";", "\n", "\r", " ", "\t", "é", "\u{feff}", "\u{2212}", "€", ":", "/", "{", "}", "sep="];
+    let json = "{\"k\":1,\"l\":[{\"é\":\"x\"}]}\n".repeat(6);
+    let csv = format!("s,d,x\n{}", "Zoë,1/31/2024 1:05 PM,\"$1,234.5\"\n\"a\nb\",1 Feb 2024,-7\n".repeat(3));
+    let mut random = fastrand::Rng::with_seed(1);
+    for round in 0..300 {
+        let (format, mut text) = if round % 4 == 0 { ("JSON", json.clone()) } else { ("CSV", csv.clone()) };
+        for _ in 0..random.usize(1..4) {
+            let start = text.floor_char_boundary(random.usize(..=text.len()));
+            let end = text.floor_char_boundary(start + random.usize(..4));
+            text.replace_range(start..end, SCRAPS[random.usize(..SCRAPS.len())]);
+        }
+        let f = Fixture::new();
+        f.write("a", &text);
+        let sample = format!("'sample_bytes' '{}'", if round % 3 == 0 { 60 } else { 1000 });
+        let (whole, _) = split_up(&f, format, &sample).await;
+        assert!(!whole.contains("corrupt"), "{text:?}: {whole}");
+        assert_eq!(split_up(&f, format, &format!("{sample}, 'split_bytes' '30'")).await.0, whole, "{text:?}");
     }
 }

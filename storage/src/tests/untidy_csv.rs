@@ -140,3 +140,15 @@ async fn declared_columns_take_any_spelling_and_each_file_has_its_own() {
     f.write("b.csv", "x\n£5\n");
     assert_eq!(f.show(f.dump("$").await), "error: column x is in $ in $/a.csv but in £ in $/b.csv; declare it TEXT");
 }
+
+#[tokio::test]
+async fn a_definition_stored_with_fewer_options_still_opens() {
+    let f = Fixture::new();
+    f.write("a", "1;x\n");
+    let mut stored = serde_json::to_value(TableDefinition::from_path(&f.path("a")).unwrap()).unwrap();
+    stored["kind"] = "Csv".into();
+    stored["options"] =
+        serde_json::json!({ "has_header": false, "delimiter": b';', "compression": null, "sample_bytes": 100 });
+    let table = f.storage.open(&serde_json::from_value(stored).unwrap()).await.unwrap();
+    assert_eq!(rows(&f.read(&table, &table.splits(&[1], None).unwrap(), &[1]).await.unwrap()), "x");
+}
