@@ -79,7 +79,7 @@ impl KeySet {
     }
 }
 
-fn mark<T: Copy>(values: &[T], test: impl Fn(T) -> bool) -> BooleanBuffer {
+pub(crate) fn mark<T: Copy>(values: &[T], test: impl Fn(T) -> bool) -> BooleanBuffer {
     let word =
         |chunk: &[T]| chunk.iter().enumerate().fold(0, |word, (bit, &value)| word | u64::from(test(value)) << bit);
     BooleanBuffer::new(values.chunks(64).map(word).collect::<Vec<u64>>().into(), 0, values.len())

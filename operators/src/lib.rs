@@ -15,6 +15,7 @@ mod program;
 mod ranges;
 mod read;
 mod shared;
+mod sieve;
 mod task;
 mod write;
 

@@ -22,6 +22,7 @@ mod listing;
 mod location;
 mod partitions;
 mod read;
+mod rows;
 mod secrets;
 mod snapshot;
 mod statistics;
@@ -37,7 +38,8 @@ mod write;
 use std::sync::Arc;
 
 use datafusion::common::Result;
-use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::execution::TaskContext;
+use futures::stream::BoxStream;
 
 pub use crate::access::Access;
 use crate::ahead::Budget;
@@ -46,6 +48,7 @@ pub use crate::cost::{Cost, Meter};
 use crate::data_cache::DataCache;
 pub use crate::definition::TableDefinition;
 pub use crate::read::ReadRequest;
+pub use crate::rows::{RowMask, Rows};
 pub use crate::snapshot::{Selection, Snapshot};
 use crate::store::Store;
 pub use crate::store::{Environment, StoreOptions, Unavailable};
@@ -122,7 +125,7 @@ impl Storage {
     }
 
     /// Streams `request.columns` of the splits, in order. Fetching starts at once.
-    pub fn read(&self, request: ReadRequest, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+    pub fn read(&self, request: ReadRequest, context: Arc<TaskContext>) -> Result<BoxStream<'static, Result<Rows>>> {
         read::stream(self, request, context.session_config().batch_size())
     }
 }

@@ -3,14 +3,12 @@
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, OnceLock};
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch, RecordBatchOptions, StructArray, new_null_array};
+use arrow::array::{ArrayRef, AsArray, RecordBatch, StructArray, new_null_array};
 use arrow::datatypes::{Schema, SchemaRef};
 use async_stream::try_stream;
 use bytes::Bytes;
 use datafusion::common::{Result, exec_err};
-use datafusion::execution::SendableRecordBatchStream;
-use datafusion::physical_plan::PhysicalExpr;
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use futures::stream::BoxStream;
 use futures::{FutureExt, Stream, StreamExt};
 
 use crate::Storage;
@@ -19,6 +17,7 @@ use crate::cache::Summaries;
 use crate::data_cache::{DataCache, Decoded, Key, Offer, Part};
 use crate::formats::parquet_read::{Group, Loaded};
 use crate::formats::{FileScan, Summary, describe};
+use crate::rows::{Column, Rows};
 use crate::store::{FileReader, Store, blame};
 use crate::table::{Member, Source};
 use crate::values;
@@ -32,8 +31,6 @@ pub struct ReadRequest {
     pub splits: Bytes,
     /// Indices into the table's schema. With none, batches still carry their row counts.
     pub columns: Vec<usize>,
-    /// Over the table's whole schema. Only a licence to skip rows: the caller filters again.
-    pub predicate: Option<Arc<dyn PhysicalExpr>>,
 }
 
 /// A text file up to this size is fetched whole and ahead of its turn, which serves both its sample and its rows.
@@ -65,7 +62,7 @@ struct Scan {
 }
 
 /// Fetching starts now, and decoding when the stream is polled.
-pub fn stream(storage: &Storage, request: ReadRequest, batch_rows: usize) -> Result<SendableRecordBatchStream> {
+pub fn stream(storage: &Storage, request: ReadRequest, batch_rows: usize) -> Result<BoxStream<'static, Result<Rows>>> {
     let layout = Layout::decode(&request.layout)?;
     let (runs, shells) = wire::decode_splits(&request.splits)?;
     let schema = Arc::new(Schema::new(layout.fields.clone()).project(&request.columns)?);
@@ -75,7 +72,7 @@ pub fn stream(storage: &Storage, request: ReadRequest, batch_rows: usize) -> Res
         cache: Arc::clone(&storage.cache),
         request,
         layout,
-        schema: Arc::clone(&schema),
+        schema,
         batch_rows,
         shells: shells.into_iter().map(|shell| (shell, OnceLock::new())).collect(),
     });
@@ -89,7 +86,7 @@ pub fn stream(storage: &Storage, request: ReadRequest, batch_rows: usize) -> Res
             }
         }
     };
-    Ok(Box::pin(RecordBatchStreamAdapter::new(schema, batches)))
+    Ok(Box::pin(batches))
 }
 
 impl Scan {
@@ -157,14 +154,14 @@ impl Scan {
         Member::new(&self.layout, Arc::clone(&run.file), summary).map_err(named)
     }
 
-    fn decode(&self, Piece { run, reader, content }: Piece) -> impl Stream<Item = Result<RecordBatch>> + Send {
+    fn decode(&self, Piece { run, reader, content }: Piece) -> impl Stream<Item = Result<Rows>> + Send {
         try_stream! {
             let (row_group, mut offer) = match content {
                 Content::RowGroup(loaded) => (Some(loaded), None),
                 Content::Text(key) => (None, Some(self.cache.offer(key))),
                 Content::CachedText(cached) => {
                     for rows in cached.arrays.iter() {
-                        yield RecordBatch::from(rows.as_struct());
+                        yield RecordBatch::from(rows.as_struct()).into();
                     }
                     return;
                 }
@@ -178,11 +175,12 @@ impl Scan {
             while let Some(batch) = stored.next().await {
                 let batch = batch.unwrap_or_else(|_| exec_err!("the file is corrupt"));
                 let batch = batch.and_then(|batch| shape(&scan, &batch, &self.schema));
-                let batch = batch.map_err(|error| blame(&run.file.pinned.path, error))?;
+                let mut batch = batch.map_err(|error| blame(&run.file.pinned.path, error))?;
                 if let Some(offer) = &mut offer {
-                    offer.push(&(Arc::new(StructArray::from(batch.clone())) as ArrayRef));
+                    let whole = batch.take(&Vec::from_iter(0..columns.len()), None)?;
+                    offer.push(&(Arc::new(StructArray::from(whole)) as ArrayRef));
                 }
-                yield batch;
+                yield Rows { file: Some(Arc::clone(&run.file)), ..batch };
             }
             offer.into_iter().for_each(Offer::finish);
         }
@@ -191,19 +189,18 @@ impl Scan {
 
 type BoxIterator<T> = Box<dyn Iterator<Item = T> + Send>;
 
-fn shape(scan: &FileScan, stored: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
-    let rows = stored.num_rows();
-    let column = |&column: &usize| -> Result<ArrayRef> {
+fn shape(scan: &FileScan, stored: &Rows, schema: &SchemaRef) -> Result<Rows> {
+    let column = |&column: &usize| -> Result<Column> {
         let field = &scan.layout.fields[column];
         if let Source::Partition(value) = &scan.member.sources[column] {
-            return value.to_array_of_size(rows);
+            return value.to_array_of_size(stored.len).map(Column::Plain);
         }
-        match stored.column_by_name(scan.stored_name(column)) {
-            None => Ok(new_null_array(field.data_type(), rows)),
-            Some(array) => values::convert(array, field),
-        }
+        Ok(match stored.schema.column_with_name(scan.stored_name(column)) {
+            None => Column::Plain(new_null_array(field.data_type(), stored.len)),
+            Some((place, own)) if own.data_type() == field.data_type() => stored.columns[place].clone(),
+            Some((place, _)) => Column::Plain(values::convert(&stored.columns[place].values(None)?, field)?),
+        })
     };
-    let arrays = scan.columns.iter().map(column).collect::<Result<_>>()?;
-    let options = RecordBatchOptions::new().with_row_count(Some(rows));
-    Ok(RecordBatch::try_new_with_options(Arc::clone(schema), arrays, &options)?)
+    let columns = scan.columns.iter().map(column).collect::<Result<_>>()?;
+    Ok(Rows { schema: Arc::clone(schema), columns, len: stored.len, file: None })
 }

@@ -12,7 +12,7 @@ use datafusion::physical_expr::PhysicalExpr;
 
 use super::existence::{self, BuildMatches, unset_bits};
 use super::table::{Hits, JoinTable, Pairs};
-use crate::read::true_rows;
+use crate::sieve::true_rows;
 use crate::task::evaluate;
 use crate::write::batch_of;
 

@@ -1,5 +1,6 @@
 //! File formats: which one a table has, and the two things each can do, which are to summarise a file and to read it.
 
+pub mod chunk;
 mod csv;
 mod json;
 mod json_shape;
@@ -9,11 +10,10 @@ pub mod parquet_read;
 mod text;
 mod text_read;
 
-use arrow::array::RecordBatch;
 use arrow::datatypes::Fields;
 use datafusion::common::{Result, plan_err};
-use futures::StreamExt;
 use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 
 pub use self::options::{DecimalSeparator, Kind, Options, Quote};
@@ -21,6 +21,7 @@ pub use self::parquet_footer::{Footer, StoredColumn, describe};
 pub use self::text::as_text;
 use crate::columns;
 use crate::location::file_name;
+use crate::rows::Rows;
 use crate::store::FileReader;
 use crate::table::{Member, Source};
 use crate::wire::Layout;
@@ -150,15 +151,16 @@ impl Format {
         Ok(summary)
     }
 
-    pub fn read<'a>(&'a self, scan: &'a FileScan) -> BoxStream<'a, Result<RecordBatch>> {
-        match self {
-            Format::Parquet => parquet_read::read(scan).boxed(),
+    pub fn read<'a>(&'a self, scan: &'a FileScan) -> BoxStream<'a, Result<Rows>> {
+        let batches = match self {
+            Format::Parquet => return parquet_read::read(scan).boxed(),
             Format::Csv(dialect) => match &scan.member.summary.csv {
                 Some(shape) => text_read::read(csv::CsvRows { dialect, shape, scan }, &dialect.options, scan).boxed(),
                 // The file has only blank lines.
                 None => stream::empty().boxed(),
             },
             Format::Json(options) => text_read::read(json::JsonRows(scan), options, scan).boxed(),
-        }
+        };
+        batches.map_ok(Rows::from).boxed()
     }
 }

@@ -3,13 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
+use arrow::array::ArrayRef;
 use arrow::datatypes::Schema;
 use async_stream::try_stream;
 use bytes::Bytes;
 use datafusion::common::{Result, exec_err, internal_datafusion_err, internal_err};
 use futures::Stream;
 use itertools::Itertools;
+use parking_lot::Mutex;
 use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, RowGroups};
 use parquet::arrow::{ARROW_SCHEMA_META_KEY, ProjectionMask, parquet_to_arrow_field_levels};
 use parquet::basic::CompressionCodec;
@@ -21,8 +22,10 @@ use parquet::file::metadata::{
 use parquet::file::serialized_reader::SerializedPageReader;
 use serde::{Deserialize, Serialize};
 
+use super::chunk::{ChunkReader, OneChunk, Slice};
 use super::{FileScan, Footer};
 use crate::data_cache::{DataCache, Decoded, Key, Offer, Part};
+use crate::rows::{Column, Rows};
 use crate::store::Pinned;
 
 /// Where a row group keeps the columns that a scan wants.
@@ -112,33 +115,52 @@ impl Loaded {
     }
 }
 
-pub fn read<'a>(scan: &'a FileScan) -> impl Stream<Item = Result<RecordBatch>> + Send + 'a {
+pub fn read<'a>(scan: &'a FileScan) -> impl Stream<Item = Result<Rows>> + Send + 'a {
     try_stream! {
         let (loaded, footer) = scan.row_group.as_ref().zip(scan.member.summary.footer.as_ref()).ok_or_else(|| {
             internal_datafusion_err!("a Parquet file came without its footer")
         })?;
         let Loaded { group, cached, cache, .. } = loaded;
-        let decoded = group.chunks.iter().map(|chunk| chunk.place).dedup().collect_vec();
+        let (fields, leaves) = (&scan.member.summary.fields, footer.arrow.parquet_schema().columns());
+        let is_flat = |chunk: &&Chunk| ChunkReader::supports(&fields[chunk.place], &leaves[chunk.leaf]);
+        let (flat, nested): (Vec<_>, Vec<_>) = group.chunks.iter().partition(is_flat);
+        let nested = nested.iter().map(|chunk| chunk.place).dedup().collect_vec();
+        let decoded = flat.iter().map(|chunk| chunk.place).chain(nested.iter().copied()).collect_vec();
         let places = decoded.iter().chain(cached.iter().map(|(place, _)| place)).copied().collect_vec();
         if !scan.places().iter().all(|place| places.contains(place)) {
             internal_err!("a split lacks a column that its task reads")?;
         }
-        let schema = Arc::new(Schema::new(scan.member.summary.fields.clone()).project(&places)?);
+        let schema = Arc::new(Schema::new(fields.clone()).project(&places)?);
         let offer = |&place: &usize| cache.offer(group.key(&scan.reader.file, place, scan.batch_rows));
         let mut offers = decoded.iter().map(offer).collect_vec();
-        let mut decoder = decoder(scan, footer, loaded, &decoded, &offers)?;
+        // Strings point into uncompressed pages, and in the cache would pin all of the response that held them.
+        let copies = scan.reader.file.is_remote() && offers.iter().any(Offer::is_open);
+        let pages = Pages { metadata: footer.arrow.metadata(), loaded, copies };
+        let reader = |chunk: &&Chunk| {
+            let (leaf, field) = (Arc::clone(&leaves[chunk.leaf]), Arc::clone(&fields[chunk.place]));
+            Ok::<_, ParquetError>(Arc::new(Mutex::new(ChunkReader::new(leaf, field, group.rows, pages.of(chunk.leaf)?))))
+        };
+        let readers: Vec<_> = flat.iter().map(reader).try_collect()?;
+        let mut decoder = decoder(footer, &pages, &nested, scan.batch_rows)?;
         for (batch, start) in (0..group.rows).step_by(scan.batch_rows).enumerate() {
-            let rows = scan.batch_rows.min(group.rows - start);
-            let mut arrays = next_arrays(&mut decoder, rows, start, group.rows)?;
-            offers.iter_mut().zip(&arrays).for_each(|(offer, array)| offer.push(array));
-            if start + rows == group.rows {
+            let len = scan.batch_rows.min(group.rows - start);
+            let unread = |chunk| Column::Unread(Arc::new(Slice { chunk: Arc::clone(chunk), rows: start..start + len }));
+            let mut columns = readers.iter().map(unread).collect_vec();
+            columns.extend(next_arrays(&mut decoder, len, start, group.rows)?.into_iter().map(Column::Plain));
+            for ((offer, column), field) in offers.iter_mut().zip(&mut columns).zip(schema.fields()) {
+                if offer.is_open() {
+                    let array = column.to_cached()?;
+                    offer.push(&array);
+                    *column = Column::from_cached(&array, field.data_type());
+                }
+            }
+            if start + len == group.rows {
                 next_arrays(&mut decoder, 0, group.rows, group.rows)?;
                 // Before the last batch, after which a scan with a limit may never come back.
                 offers.drain(..).for_each(Offer::finish);
             }
-            arrays.extend(cached.iter().map(|(_, decoded)| Arc::clone(&decoded.arrays[batch])));
-            let options = RecordBatchOptions::new().with_row_count(Some(rows));
-            yield RecordBatch::try_new_with_options(Arc::clone(&schema), arrays, &options)?;
+            columns.extend(cached.iter().map(|(at, it)| Column::from_cached(&it.arrays[batch], fields[*at].data_type())));
+            yield Rows { schema: Arc::clone(&schema), columns, len, file: None };
         }
     }
 }
@@ -162,54 +184,51 @@ fn next_arrays(
     Ok(arrays)
 }
 
-/// `None` if there is nothing to decode.
+/// The library's decoder, for columns that are not flat. `None` if there are none.
 fn decoder(
-    scan: &FileScan,
     footer: &Footer,
-    loaded: &Loaded,
+    pages: &Pages,
     places: &[usize],
-    offers: &[Offer],
+    batch_rows: usize,
 ) -> Result<Option<ParquetRecordBatchReader>> {
     if places.is_empty() {
         return Ok(None);
     }
-    let own = |(chunk, bytes): (&Chunk, &Bytes)| {
-        let is_kept = offers[places.partition_point(|&place| place < chunk.place)].is_open();
-        // Strings point into uncompressed pages, and in the cache would pin all of the response that held them.
-        if is_kept && scan.reader.file.is_remote() { Bytes::copy_from_slice(bytes) } else { bytes.clone() }
-    };
-    let bytes = loaded.group.chunks.iter().zip(&loaded.fetched).map(own).collect();
-    let pages = Pages { metadata: footer.arrow.metadata(), group: &loaded.group, bytes };
     let schema = footer.arrow.parquet_schema();
     let mask = ProjectionMask::roots(schema, places.iter().copied());
     let levels = parquet_to_arrow_field_levels(schema, mask, Some(footer.arrow.schema().fields()))?;
-    Ok(Some(ParquetRecordBatchReader::try_new_with_row_groups(&levels, &pages, scan.batch_rows, None)?))
+    Ok(Some(ParquetRecordBatchReader::try_new_with_row_groups(&levels, pages, batch_rows, None)?))
 }
 
-/// Fetched chunks, as the decoder asks for them.
+/// Fetched chunks, as decoders ask for them.
 struct Pages<'a> {
     metadata: &'a ParquetMetaData,
-    group: &'a Group,
-    bytes: Vec<Bytes>,
+    loaded: &'a Loaded,
+    copies: bool,
+}
+
+impl Pages<'_> {
+    fn of(&self, leaf: usize) -> Result<Box<dyn PageReader>, ParquetError> {
+        let unknown = || ParquetError::General(format!("leaf column {leaf} is not described"));
+        let Loaded { group, fetched, .. } = self.loaded;
+        let at = group.chunks.binary_search_by_key(&leaf, |chunk| chunk.leaf).map_err(|_| unknown())?;
+        let bytes = if self.copies { Bytes::copy_from_slice(&fetched[at]) } else { fetched[at].clone() };
+        let is_its_codec = |&&codec: &&CompressionCodec| codec as i32 == group.chunks[at].codec;
+        let described = ColumnChunkMetaData::builder(self.metadata.file_metadata().schema_descr().column(leaf))
+            .set_compression_codec(*CompressionCodec::VARIANTS.iter().find(is_its_codec).ok_or_else(unknown)?)
+            .set_total_compressed_size(bytes.len() as i64)
+            .build()?;
+        Ok(Box::new(SerializedPageReader::new(Arc::new(bytes), &described, group.rows, None)?))
+    }
 }
 
 impl RowGroups for Pages<'_> {
     fn num_rows(&self) -> usize {
-        self.group.rows
+        self.loaded.group.rows
     }
 
     fn column_chunks(&self, leaf: usize) -> Result<Box<dyn PageIterator>, ParquetError> {
-        let unknown = || ParquetError::General(format!("leaf column {leaf} is not described"));
-        let at = self.group.chunks.binary_search_by_key(&leaf, |chunk| chunk.leaf).map_err(|_| unknown())?;
-        let (chunk, bytes) = (&self.group.chunks[at], self.bytes[at].clone());
-        let codec =
-            CompressionCodec::VARIANTS.iter().find(|&&codec| codec as i32 == chunk.codec).ok_or_else(unknown)?;
-        let described = ColumnChunkMetaData::builder(self.metadata.file_metadata().schema_descr().column(leaf))
-            .set_compression_codec(*codec)
-            .set_total_compressed_size(bytes.len() as i64)
-            .build()?;
-        let pages = SerializedPageReader::new(Arc::new(bytes), &described, self.group.rows, None)?;
-        Ok(Box::new(OneChunk(Some(Box::new(pages)))))
+        Ok(Box::new(OneChunk(Some(self.of(leaf)?))))
     }
 
     /// Asked for only by virtual columns.
@@ -221,15 +240,3 @@ impl RowGroups for Pages<'_> {
         self.metadata
     }
 }
-
-struct OneChunk(Option<Box<dyn PageReader>>);
-
-impl Iterator for OneChunk {
-    type Item = Result<Box<dyn PageReader>, ParquetError>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        self.0.take().map(Ok)
-    }
-}
-
-impl PageIterator for OneChunk {}

@@ -1,5 +1,6 @@
 //! Tests of the public API, over files in a temporary folder.
 
+mod decoding;
 mod listing;
 mod parquet_files;
 mod pruning;
@@ -17,7 +18,7 @@ use datafusion::common::Result;
 use datafusion::logical_expr::{DdlStatement, LogicalPlan};
 use datafusion::prelude::SessionContext;
 use expect_test::Expect;
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use itertools::Itertools;
 use parquet::arrow::ArrowWriter;
 use parquet::file::properties::WriterProperties;
@@ -78,13 +79,8 @@ impl Fixture {
     }
 
     async fn read(&self, table: &Table, splits: &[Split], columns: &[usize]) -> Result<Vec<RecordBatch>> {
-        let request = ReadRequest {
-            layout: table.layout(),
-            splits: encode_splits(splits),
-            columns: columns.to_vec(),
-            predicate: None,
-        };
-        self.storage.read(request, Arc::default())?.try_collect().await
+        let request = ReadRequest { layout: table.layout(), splits: encode_splits(splits), columns: columns.to_vec() };
+        self.storage.read(request, Arc::default())?.map(|rows| rows?.into_batch()).try_collect().await
     }
 
     async fn dump(&self, source: &str) -> Result<String> {

@@ -15,7 +15,7 @@ use datafusion::execution::TaskContext;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::future::LocalBoxFuture;
-use futures::{FutureExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 use tempfile::TempDir;
 use tokio_util::sync::CancellationToken;
@@ -110,8 +110,9 @@ async fn open(storage: &Storage, location: &str) -> Arc<Table> {
 
 async fn ids_of(table: &Table) -> Vec<i64> {
     let (splits, columns) = (encode_splits(&table.splits(&[0], None).unwrap()), vec![0]);
-    let request = ReadRequest { layout: table.layout(), splits, columns, predicate: None };
-    let batches: Vec<_> = storage().read(request, Arc::default()).unwrap().try_collect().await.unwrap();
+    let request = ReadRequest { layout: table.layout(), splits, columns };
+    let batches: Vec<_> =
+        storage().read(request, Arc::default()).unwrap().map(|rows| rows?.into_batch()).try_collect().await.unwrap();
     batches.iter().flat_map(|batch| batch.column(0).as_primitive::<Int64Type>().values().to_vec()).sorted().collect()
 }
 
