@@ -2,6 +2,7 @@
 
 pub mod chunk;
 mod csv;
+mod decompress;
 mod json;
 mod json_shape;
 mod options;

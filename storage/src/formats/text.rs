@@ -14,6 +14,7 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use memchr::memchr_iter;
 
+use super::decompress::decompress;
 use super::{Options, Summary};
 use crate::store::FileReader;
 use crate::types;
@@ -85,7 +86,7 @@ impl Window {
             let source = source.clone();
             async move { source.range(start..end.min(start + CHUNK_BYTES as u64)).await }
         });
-        let chunks = compression_of(reader, options).convert_stream(stored.buffered(ahead).boxed())?;
+        let chunks = decompress(compression_of(reader, options), stored.buffered(ahead).boxed());
         Ok(Window { chunks, decoder, text: String::new(), line: 1, offset: 0, is_last: false })
     }
 
