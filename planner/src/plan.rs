@@ -151,6 +151,8 @@ pub(crate) struct Library {
 pub(crate) enum Needs {
     OneRow,
     SameKeys(Vec<Expr>),
+    /// It is right with any rows, but does better if those of one key are in few tasks.
+    FewKeys(Vec<Expr>),
     AllRows,
 }
 

@@ -44,7 +44,7 @@ impl Write {
         let partitions: f64 = estimates.map(|index| input.estimate().columns[index].domain).product();
         match partitions <= FEW_PARTITIONS || is_ordered(input) {
             true => Needs::OneRow,
-            false => Needs::SameKeys(keys.map(column).collect()),
+            false => Needs::FewKeys(keys.map(column).collect()),
         }
     }
 

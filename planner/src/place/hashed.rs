@@ -15,6 +15,8 @@ use crate::stage::{Finished, Input};
 
 /// A bucket is hot if it is this many times both the median bucket and a task's target.
 const HOT: u64 = 2;
+/// A task that writes files takes this many times the usual input, so that a hot bucket does not become many small ones.
+const LARGE: u64 = 32;
 /// Bounds the tasks made of one bucket, all leaves together.
 const MOST_STRIPES: u64 = 1024;
 
@@ -56,12 +58,22 @@ impl Hashed {
     }
 
     pub fn shares(&self, sizing: Sizing) -> Vec<Share> {
+        self.shares_with(sizing, |median, target| median.max(target))
+    }
+
+    /// Shares out only a bucket that is large in itself, whatever the others hold.
+    pub fn large_shares(&self, sizing: Sizing) -> Vec<Share> {
+        self.shares_with(sizing, |_, target| LARGE * target)
+    }
+
+    /// `ordinary` makes the input of a task that shares a hot bucket, from the median bucket and a task's target.
+    fn shares_with(&self, sizing: Sizing, ordinary: impl Fn(u64, u64) -> u64) -> Vec<Share> {
         let buckets = self.buckets();
         let sizes =
             (0..buckets).map(|bucket| self.leaves.iter().map(|leaf| leaf.bytes(bucket..bucket + 1, buckets)).sum());
         let sizes: Vec<u64> = sizes.collect();
         let target = sizing.bucket_target(sizes.iter().sum());
-        let ordinary = sizes.iter().sorted().nth(buckets / 2).map_or(target, |&median| median.max(target));
+        let ordinary = ordinary(sizes.iter().copied().sorted().nth(buckets / 2).unwrap_or(0), target);
         let shares = runs(&sizes, |_| target).into_iter().map(|run| {
             let is_hot = sizing.splits_skew && sizes[run.clone()].iter().sum::<u64>() > HOT * ordinary;
             self.shares_of(run, if is_hot { ordinary } else { u64::MAX })

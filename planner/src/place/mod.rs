@@ -306,7 +306,10 @@ impl<'a> Placer<'a> {
                     hashed.keep_together();
                     spread = Spread::Hashed(hashed);
                 }
-                (Needs::SameKeys(keys), _) => {
+                (Needs::FewKeys(keys), Spread::Hashed(hashed)) if hashed.keys_among(keys).is_some() => {
+                    spread = Spread::Split(hashed.large_shares(self.sizing));
+                }
+                (Needs::SameKeys(keys) | Needs::FewKeys(keys), _) => {
                     self.cut(input, pipeline, Exchange::Hash, keys.clone());
                     continue;
                 }

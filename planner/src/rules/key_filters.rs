@@ -90,7 +90,7 @@ fn keys_below(plan: &Plan, index: usize, key: &Expr) -> Result<Vec<Expr>> {
             vec![in_branch?.data]
         }
         Node::Library(library) => Vec::from_iter(same.filter(|key| match &library.needs {
-            Needs::OneRow => true,
+            Needs::OneRow | Needs::FewKeys(_) => true,
             Needs::SameKeys(keys) => keys.contains(key),
             Needs::AllRows => false,
         })),
