@@ -72,5 +72,7 @@ impl Guard {
 
 /// Where `path` really is or, if it is missing, its nearest ancestor. A broken link could lead anywhere, so has none.
 fn real_ancestor(path: &Path) -> Option<PathBuf> {
-    path.ancestors().find(|ancestor| ancestor.symlink_metadata().is_ok())?.canonicalize().ok()
+    // One look at each, since a write may remove a path between two.
+    let mut looks = path.ancestors().map(|ancestor| (ancestor, ancestor.canonicalize()));
+    looks.find(|(ancestor, real)| real.is_ok() || ancestor.is_symlink())?.1.ok()
 }

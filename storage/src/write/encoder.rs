@@ -23,7 +23,7 @@ const GROUP_ROWS: usize = 1 << 17;
 const GROUP_BYTES: usize = 64 << 20;
 /// A column with more distinct values than fit in this gains too little from a dictionary to pay for hashing them.
 const DICTIONARY_BYTES: usize = 128 << 10;
-/// Text is compressed in frames of about this size, which every decoder reads on from one to the next.
+/// Text is compressed in frames of about this size, which each format allows to follow one another.
 const FRAME_BYTES: usize = 1 << 20;
 
 pub enum Encoder {

@@ -139,6 +139,14 @@ impl Log {
     /// Makes the folder look to other engines as a committed manifest says. Any number of callers may do so at once,
     /// and one may stop at any step.
     pub async fn publish(&self, version: u64, manifest: &Manifest) -> Result<()> {
+        match self.try_publish(version, manifest).await {
+            // Another caller may have removed an empty folder that this one was about to sync.
+            Err(_) if self.files.is_local(&self.folder) => self.try_publish(version, manifest).await,
+            outcome => outcome,
+        }
+    }
+
+    async fn try_publish(&self, version: u64, manifest: &Manifest) -> Result<()> {
         let (files, success) = (&self.files, join(&self.folder, SUCCESS));
         let (staging, mark) = (Staging::of(&self.area(), manifest.write), self.mark_path(version, manifest.write));
         files.delete([success.clone()]).await?;

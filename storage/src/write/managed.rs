@@ -57,8 +57,9 @@ impl Storage {
 
     /// Deletes what Collet wrote in the table's folder, if `CREATE TABLE` chose that folder.
     pub async fn drop_managed(&self, table: &TableDefinition) -> Result<()> {
-        // A table that cannot be read is still dropped, and keeps its files.
-        if !self.insert_target(table, false).await.is_ok_and(|target| target.is_managed) {
+        // The files behind a link are another table's. And a table that cannot be read is dropped, but keeps its files.
+        let is_link = table.locations.iter().any(|folder| std::path::Path::new(folder).is_symlink());
+        if is_link || !self.insert_target(table, false).await.is_ok_and(|target| target.is_managed) {
             return Ok(());
         }
         let mut target = self.insert_target(table, true).await?;

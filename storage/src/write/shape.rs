@@ -137,7 +137,7 @@ impl Shape {
         let places = columns::match_names(&keys, &fields)?.into_iter().zip(partitioned_by).map(found);
         let partitioned_by: Vec<_> = places.try_collect()?;
         if partitioned_by.len() == fields.len() {
-            return plan_err!("a file needs at least one column that is not in PARTITIONED BY");
+            return plan_err!("a table needs at least one column, besides any that it is PARTITIONED BY");
         }
         for (place, field) in fields.iter().enumerate() {
             check_type(field, partitioned_by.contains(&place), &encoding)?;

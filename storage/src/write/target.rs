@@ -135,9 +135,15 @@ impl Storage {
         if target.mode == Mode::Create && (target.recorded.is_some() || !target.existing.is_empty()) {
             return plan_err!("{folder} already has a table's files; {advice}");
         }
-        // A slip in the path must not empty somebody's home folder.
-        match target.existing.iter().find(|path| split_extension(file_name(path)).is_none()) {
-            Some(path) => plan_err!("{folder} is not replaced, since {path} in it is not named as a data file is"),
+        // A slip in the path must not empty somebody's documents, or a folder of several tables.
+        let is_of_a_table = |path: &&String| {
+            split_extension(file_name(path)).is_some() && path.split('/').rev().skip(1).all(|name| name.contains('='))
+        };
+        match target.existing.iter().find(|path| !is_of_a_table(path)) {
+            Some(path) => plan_err!(
+                "{folder} is not replaced, since it holds {path}, and so more than data files and partitions; \
+                 delete it yourself, or use INSERT OVERWRITE if it is one table"
+            ),
             None => Ok(target),
         }
     }
