@@ -48,6 +48,17 @@ with dbapi.connect(url, autocommit=True) as connection:
     check_error("SELECT * FROM regions", "not found")
     check_error("SELECT 1 / (id - 431) FROM big", "Divide by zero")
 
+    # A write runs once and reports its rows, whether it is sent as a query or as an update.
+    with connection.cursor() as cursor:
+        cursor.execute("CREATE TABLE copied AS SELECT id FROM big")
+        assert cursor.rowcount == 600, cursor.rowcount
+    with connection.cursor() as cursor:
+        cursor.adbc_statement.set_sql_query("INSERT INTO copied VALUES (-1), (-2)")
+        assert cursor.adbc_statement.execute_update() == 2
+        stream, _ = cursor.adbc_statement.execute_query()
+        assert pyarrow.RecordBatchReader.from_stream(stream).read_all().to_pylist() == [{"count": 2}]
+    check("SELECT count(*) FROM copied", [(604,)])
+
     # A cursor reuses its prepared statement when the text repeats, and each use must run afresh.
     with connection.cursor() as cursor:
         values = set()

@@ -1,10 +1,9 @@
 //! Defining tables: what lasts, what is out of bounds, and doing it from another language's driver.
 
-use std::path::PathBuf;
-use std::{env, fs};
+use std::fs;
 
 use crate::harness::fixtures::Table;
-use crate::harness::{Outcome, Sandbox};
+use crate::harness::{Outcome, Sandbox, python};
 
 fn create(sandbox: &Sandbox, table: &str, path: &str) -> String {
     format!("CREATE EXTERNAL TABLE {table} STORED AS PARQUET LOCATION '{}'", sandbox.path(path).display())
@@ -64,12 +63,9 @@ async fn a_server_reads_only_below_its_allowed_folders() {
 
 #[tokio::test]
 async fn the_adbc_python_driver_runs_queries_and_defines_tables() {
-    let python = env::var_os("COLLET_TEST_PYTHON")
-        .map_or_else(|| env::home_dir().unwrap().join(".cache/collet/python/bin/python"), PathBuf::from);
-    assert!(python.exists(), "there is no {}; run `make test`, which installs it with ADBC", python.display());
     let sandbox = Sandbox::new().await;
     let server = sandbox.serve().await;
-    let mut command = sandbox.command(python);
+    let mut command = sandbox.command(python());
     command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients/adbc.py")).arg(server.url()).arg(sandbox.data());
     assert_eq!(Outcome::of(command).await.success(), "ok\n");
 }

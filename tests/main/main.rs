@@ -15,3 +15,4 @@ mod planning;
 mod random;
 mod resources;
 mod rules;
+mod writes;

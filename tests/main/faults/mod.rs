@@ -6,6 +6,6 @@ mod executors;
 mod namespaces;
 mod repeats;
 mod restart;
-mod rig;
+pub mod rig;
 mod shuffle;
 mod silence;

@@ -163,19 +163,29 @@ impl Rig {
         session
     }
 
-    /// Runs [`gated`] on `body` as far as the gate.
-    pub async fn hold(&mut self, body: &str, settings: &[&str]) -> Held {
-        // A new file is in no cache.
+    /// A new file is in no cache.
+    pub async fn renew_gate(&self) {
         fs::remove_dir_all(self.sandbox.data().join(GATE.name)).unwrap();
         GATE.write(&self.sandbox.data()).await;
-        // The coordinator has now read the file's footer, but starts no task until the result is asked for.
-        let sql = gated(body);
-        let batches = self.session(settings).await.stream(&sql).await;
+    }
 
+    /// The gate opens when this process ends.
+    pub async fn shut_gate(&self) -> Process {
         let mut command = self.sandbox.command("python3");
         command.args(["-c", include_str!("gate.py"), "data/gate/part-0.parquet"]);
         let mut gate = Process::spawn(command, "gate");
         gate.logged("the gate is shut").await;
+        gate
+    }
+
+    /// Runs [`gated`] on `body` as far as the gate.
+    pub async fn hold(&mut self, body: &str, settings: &[&str]) -> Held {
+        self.renew_gate().await;
+        // The coordinator has now read the file's footer, but starts no task until the result is asked for.
+        let sql = gated(body);
+        let batches = self.session(settings).await.stream(&sql).await;
+
+        let mut gate = self.shut_gate().await;
         let result = tokio::spawn(drain(batches));
         gate.logged("a reader is waiting").await;
         assert!(self.shuffles.iter().all(|node| !node.spill_files().is_empty()), "a shuffle node has nothing to lose");

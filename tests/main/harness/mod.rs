@@ -5,6 +5,8 @@ mod process;
 mod session;
 mod trace;
 
+use std::env;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 pub use process::{Cluster, Outcome, Process, ReservedPort, Sandbox, files_below};
@@ -14,6 +16,14 @@ pub use trace::Trace;
 /// Far longer than any one step takes on a busy machine, so only a hang reaches it.
 const PATIENCE: Duration = Duration::from_secs(60);
 const POLL_PAUSE: Duration = Duration::from_millis(25);
+
+/// The Python that has the packages of `scripts/test-requirements.txt`.
+pub fn python() -> PathBuf {
+    let python = env::var_os("COLLET_TEST_PYTHON")
+        .map_or_else(|| env::home_dir().unwrap().join(".cache/collet/python/bin/python"), PathBuf::from);
+    assert!(python.exists(), "there is no {}; run `make test`, which installs it", python.display());
+    python
+}
 
 /// Awaits `future`, and fails the test if it hangs.
 pub async fn in_time<T>(what: &str, future: impl Future<Output = T>) -> T {
