@@ -107,7 +107,7 @@ pub struct Server {
     /// Make a table of each subfolder and file here
     #[arg(long, env = "COLLET_DATA", value_name = "DIR|URL")]
     pub data: Option<String>,
-    /// Let SQL read below this folder or URL, besides --data. May be repeated, or be a list with commas
+    /// Let SQL read and write below this folder or URL, besides --data. May be repeated, or be a list with commas
     #[arg(long, env = "COLLET_ALLOW", value_name = "DIR|URL", value_delimiter = ',')]
     pub allow: Vec<String>,
     #[command(flatten)]
