@@ -172,6 +172,10 @@ impl Identity {
 }
 
 impl Compute {
+    pub fn uncached() -> Self {
+        Self { cache_size: Some(0), ..Self::default() }
+    }
+
     pub fn slots(&self) -> usize {
         let given = self.slots.map(NonZeroUsize::from);
         given.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get)

@@ -6,7 +6,6 @@ mod roles;
 mod sql;
 
 use std::io::{self, IsTerminal, Write};
-use std::path::Path;
 use std::process::ExitCode;
 use std::thread;
 use std::time::Duration;
@@ -75,7 +74,7 @@ async fn until_signal(command: Command, spill: &mut Spill) -> Result<ExitCode> {
 }
 
 async fn dispatch(command: Command, spill: &mut Spill) -> Result<()> {
-    let serve_privately = async |data: &Path| roles::serve_privately(data, spill).await;
+    let serve_privately = async |data: &str, environment| roles::serve_privately(data, environment, spill).await;
     match command {
         Command::Tpch(args) => collet_tpch::run(args, serve_privately).await,
         Command::Tpcds(args) => collet_tpch::run_tpcds(args, serve_privately).await,

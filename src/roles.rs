@@ -99,12 +99,11 @@ pub async fn embed(
 }
 
 /// Starts a server over `data` on a free loopback port, for a client in this process, and returns its URL.
-pub async fn serve_privately(data: &Path, spill: &mut Spill) -> Result<String> {
-    let data = data.to_str().with_context(|| format!("{} is not a UTF-8 path", data.display()))?;
+/// It caches no data, so that a query's time does not depend on the queries before it.
+pub async fn serve_privately(data: &str, environment: Environment, spill: &mut Spill) -> Result<String> {
     let (listener, address) = bind("127.0.0.1:0").await?;
     let access = Access::Below(vec![data.to_owned()]);
-    let coordinator =
-        embed(None, Some(data), access, Environment::of_process(false), &Compute::default(), spill).await?;
+    let coordinator = embed(None, Some(data), access, environment, &Compute::uncached(), spill).await?;
     tokio::spawn(coordinator.serve(listener, BUILD));
     Ok(format!("grpc://{address}"))
 }

@@ -1,9 +1,13 @@
 //! The flags of `collet tpch` and `collet tpcds`.
 
+use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use url::Url;
+
+use crate::proxy::Conditions;
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -18,8 +22,8 @@ pub struct Args {
     pub(crate) scale: Option<f64>,
 
     /// Where the data is, or is to be generated [default: data/BENCHMARK-sfN]
-    #[arg(long, env = "COLLET_DATA", value_name = "DIR", value_parser = local_folder)]
-    pub(crate) data: Option<PathBuf>,
+    #[arg(long, env = "COLLET_DATA", value_name = "DIR|URL", value_parser = NonEmptyStringValueParser::new())]
+    pub(crate) data: Option<String>,
 
     /// Use the server at grpc://HOST:PORT instead of one inside this process
     #[arg(long, env = "COLLET_CONNECT", value_name = "URL")]
@@ -40,6 +44,10 @@ pub struct Args {
     /// How to print the results
     #[arg(long, env = "COLLET_FORMAT", value_enum, default_value = "table")]
     pub(crate) format: Format,
+
+    /// With no other credentials for an object store, ask the cloud's metadata service for the machine's
+    #[arg(long, env = "COLLET_INSTANCE_CREDENTIALS", global = true, value_parser = BoolishValueParser::new())]
+    pub(crate) instance_credentials: bool,
 }
 
 #[derive(clap::Subcommand)]
@@ -50,13 +58,26 @@ pub(crate) enum Command {
         #[arg(long, env = "COLLET_SCALE", value_name = "N", default_value = "1")]
         scale: f64,
 
-        /// The folder to write to
-        #[arg(long, env = "COLLET_OUT", value_name = "DIR", value_parser = local_folder)]
-        out: PathBuf,
+        /// The folder or bucket to write to
+        #[arg(long, env = "COLLET_OUT", value_name = "DIR|URL", value_parser = NonEmptyStringValueParser::new())]
+        out: String,
 
         /// Give a few orders, customers, parts, nations and dates a large share of the rows (TPC-H only)
-        #[arg(long, env = "COLLET_SKEW", value_parser = clap::builder::BoolishValueParser::new())]
+        #[arg(long, env = "COLLET_SKEW", value_parser = BoolishValueParser::new())]
         skew: bool,
+    },
+    /// Stand in front of a local S3 server, and give it the delays and faults of a distant one
+    Proxy {
+        /// The server's loopback address, as IP:PORT
+        #[arg(long, env = "COLLET_UPSTREAM", value_name = "ADDR")]
+        upstream: SocketAddr,
+
+        /// The proxy's own loopback address. Port 0 is any free port
+        #[arg(long, env = "COLLET_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:0")]
+        listen: SocketAddr,
+
+        #[command(flatten)]
+        conditions: Conditions,
     },
 }
 

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use parquet::file::metadata::ParquetMetaDataReader;
+use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
 
 use crate::generate::{LABEL, generate};
 use crate::workload::{Dataset, Table, Workload};
@@ -21,7 +21,7 @@ pub(crate) struct Request {
 /// A complete data set.
 pub(crate) struct Data {
     /// Absolute, so that it means the same to a server.
-    pub folder: PathBuf,
+    pub folder: String,
     pub dataset: Dataset,
     pub tables: Vec<StoredTable>,
 }
@@ -29,24 +29,39 @@ pub(crate) struct Data {
 pub(crate) struct StoredTable {
     pub name: &'static str,
     /// A folder of Parquet files, or one file.
-    pub path: PathBuf,
+    pub path: String,
+    /// Its files appear one by one, as in a bucket.
+    pub may_be_unfinished: bool,
     rows: u64,
     /// For each file, the data set that it says it is part of. Other generators' files do not say.
     labels: Vec<Option<Dataset>>,
 }
 
-pub(crate) fn prepare(folder: &Path, request: Request) -> Result<Data> {
-    prepare_absolute(&std::path::absolute(folder)?, request)
-        .with_context(|| format!("cannot use {} for {} data", folder.display(), request.workload))
+impl StoredTable {
+    pub fn new(name: &'static str, path: String) -> StoredTable {
+        StoredTable { name, path, may_be_unfinished: false, rows: 0, labels: Vec::new() }
+    }
+
+    pub fn add(&mut self, footer: &ParquetMetaData) -> Result<()> {
+        let label = footer.file_metadata().key_value_metadata().into_iter().flatten().find(|pair| pair.key == LABEL);
+        self.labels.push(label.and_then(|pair| serde_json::from_str(pair.value.as_ref()?).ok()));
+        self.rows += u64::try_from(footer.file_metadata().num_rows())?;
+        Ok(())
+    }
+
+    fn is_unfinished(&self, table: &Table) -> bool {
+        self.may_be_unfinished && self.labels.len() < table.files() as usize && self.labels.iter().all(Option::is_some)
+    }
 }
 
-fn prepare_absolute(folder: &Path, request: Request) -> Result<Data> {
+/// `folder` is absolute.
+pub(crate) fn prepare(folder: &Path, request: Request) -> Result<Data> {
     let mut lock = None;
     loop {
         let tables = survey(folder, request.workload)?;
         let (dataset, missing) = reconcile(request, &tables)?;
         if missing.is_empty() {
-            return Ok(Data { folder: folder.to_owned(), dataset, tables });
+            return Ok(Data { folder: folder.display().to_string(), dataset, tables });
         }
         match lock {
             // Then look again, since another run may have done the work meanwhile.
@@ -70,7 +85,7 @@ fn lock_folder(folder: &Path) -> Result<File> {
 }
 
 /// Decides which data set the folder is to hold, and which of its tables are still to be generated.
-fn reconcile(request: Request, stored: &[StoredTable]) -> Result<(Dataset, Vec<Table>)> {
+pub(crate) fn reconcile(request: Request, stored: &[StoredTable]) -> Result<(Dataset, Vec<Table>)> {
     const REMEDY: &str = "choose another folder";
     let labels = || stored.iter().flat_map(|table| &table.labels);
     let label = labels().flatten().next().filter(|label| label.workload == request.workload);
@@ -85,7 +100,7 @@ fn reconcile(request: Request, stored: &[StoredTable]) -> Result<(Dataset, Vec<T
 
     let mut missing = Vec::new();
     for table in dataset.tables() {
-        match stored.iter().find(|stored| stored.name == table.name) {
+        match stored.iter().find(|stored| stored.name == table.name && !stored.is_unfinished(&table)) {
             Some(StoredTable { name, rows, .. }) => {
                 ensure!(
                     table.rows.contains(rows),
@@ -111,7 +126,7 @@ fn survey(folder: &Path, workload: Workload) -> Result<Vec<StoredTable>> {
         match entries.iter().filter(is_named).collect::<Vec<_>>()[..] {
             [] => {}
             [path] => {
-                let mut table = StoredTable { name, path: path.clone(), rows: 0, labels: Vec::new() };
+                let mut table = StoredTable::new(name, path.display().to_string());
                 read_footers(path, &mut table)?;
                 tables.push(table);
             }
@@ -127,10 +142,7 @@ fn read_footers(path: &Path, table: &mut StoredTable) -> Result<()> {
     }
     let read = || anyhow::Ok(ParquetMetaDataReader::new().parse_and_finish(&File::open(path)?)?);
     let footer = read().with_context(|| format!("cannot read {} as Parquet", path.display()))?;
-    let label = footer.file_metadata().key_value_metadata().into_iter().flatten().find(|pair| pair.key == LABEL);
-    table.labels.push(label.and_then(|pair| serde_json::from_str(pair.value.as_ref()?).ok()));
-    table.rows += u64::try_from(footer.file_metadata().num_rows())?;
-    Ok(())
+    table.add(&footer)
 }
 
 /// In order of name, and without those that start with a dot or an underscore. An absent folder has none.

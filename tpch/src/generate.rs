@@ -3,6 +3,7 @@
 //! A table is written under a hidden name and renamed once it is whole, so a table that is visible is complete.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
@@ -45,25 +46,38 @@ pub(crate) fn generate(folder: &Path, dataset: Dataset, tables: &[Table]) -> Res
     Ok(removed?)
 }
 
-fn write_tables(folder: &Path, dataset: Dataset, tables: &[Table]) -> Result<()> {
-    let properties = WriterProperties::builder()
+pub(crate) fn properties(dataset: Dataset) -> Result<WriterProperties> {
+    Ok(WriterProperties::builder()
         .set_compression(Compression::SNAPPY)
         .set_max_row_group_row_count(Some(ROW_GROUP_ROWS))
         .set_key_value_metadata(Some(vec![KeyValue::new(LABEL.to_owned(), serde_json::to_string(&dataset)?)]))
-        .build();
+        .build())
+}
+
+pub(crate) fn file_name(number: i32) -> String {
+    format!("part-{number:04}.parquet")
+}
+
+pub(crate) fn progress_bar(files: usize) -> Result<ProgressBar> {
+    let style = ProgressStyle::with_template("{bar:40} {pos}/{len} files, {elapsed}")?;
+    let progress = ProgressBar::new(files as u64).with_style(style);
+    progress.tick();
+    Ok(progress)
+}
+
+fn write_tables(folder: &Path, dataset: Dataset, tables: &[Table]) -> Result<()> {
+    let properties = properties(dataset)?;
     let unwritten: Vec<_> = tables.iter().map(|table| AtomicI32::new(table.files())).collect();
     let jobs: Vec<_> = (tables.iter().zip(&unwritten))
         .flat_map(|(table, unwritten)| (1..=table.files()).map(move |file| (table, file, unwritten)))
         .collect();
     let next = AtomicUsize::new(0);
-    let style = ProgressStyle::with_template("{bar:40} {pos}/{len} files, {elapsed}")?;
-    let progress = ProgressBar::new(jobs.len() as u64).with_style(style);
-    progress.tick();
+    let progress = progress_bar(jobs.len())?;
 
     let work = || -> Result<()> {
         while let Some(&(table, file, unwritten)) = jobs.get(next.fetch_add(1, Ordering::Relaxed)) {
             let staged = folder.join(STAGING).join(table.name);
-            let path = staged.join(format!("part-{file:04}.parquet"));
+            let path = staged.join(file_name(file));
             write_file(&path, (table.generate)(file, table.files()), &properties)
                 .with_context(|| format!("cannot write {}", path.display()))?;
             progress.inc(1);
@@ -86,14 +100,18 @@ fn write_tables(folder: &Path, dataset: Dataset, tables: &[Table]) -> Result<()>
     outcomes.into_iter().try_for_each(|outcome| outcome.map_err(|_| anyhow!("the generator panicked"))?)
 }
 
-fn write_file(path: &Path, mut batches: Batches, properties: &WriterProperties) -> Result<()> {
+fn write_file(path: &Path, batches: Batches, properties: &WriterProperties) -> Result<()> {
+    // Otherwise a power cut could keep the table's new name and lose its contents.
+    Ok(write_parquet(File::create_new(path)?, batches, properties)?.sync_all()?)
+}
+
+pub(crate) fn write_parquet<W: Write + Send>(to: W, mut batches: Batches, properties: &WriterProperties) -> Result<W> {
     let first = batches.next().context("the generator gave no rows")??;
     // Without Arrow's own schema in the footer, readers that do not know string views can open the files.
     let options = ArrowWriterOptions::new().with_properties(properties.clone()).with_skip_arrow_metadata(true);
-    let mut writer = ArrowWriter::try_new_with_options(File::create_new(path)?, first.schema(), options)?;
+    let mut writer = ArrowWriter::try_new_with_options(to, first.schema(), options)?;
     for batch in std::iter::once(Ok(first)).chain(batches) {
         writer.write(&batch?)?;
     }
-    // Otherwise a power cut could keep the table's new name and lose its contents.
-    Ok(writer.into_inner()?.sync_all()?)
+    Ok(writer.into_inner()?)
 }

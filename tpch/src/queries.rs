@@ -52,11 +52,9 @@ impl Query {
 ///
 /// Such a name hides a table of the same name from this one statement. So the server's catalog is never changed, a
 /// run that is killed leaves nothing behind, and runs at different scales can share a server.
-pub(crate) fn bind(sql: &str, tables: &[(&str, &Path)]) -> String {
+pub(crate) fn bind(sql: &str, tables: &[(&str, &str)]) -> String {
     let mentions = |name| sql.split(|c| !is_word(c)).any(|word| word.eq_ignore_ascii_case(name));
-    let define = |(name, path): &(&str, &Path)| {
-        format!("{name} AS (SELECT * FROM '{}')", path.to_string_lossy().replace('\'', "''"))
-    };
+    let define = |(name, path): &(&str, &str)| format!("{name} AS (SELECT * FROM '{}')", path.replace('\'', "''"));
     let definitions: Vec<_> = tables.iter().filter(|(name, _)| mentions(name)).map(define).collect();
     if definitions.is_empty() {
         return sql.to_owned();
@@ -100,7 +98,7 @@ mod tests {
 
     #[test]
     fn tables_are_defined_where_the_grammar_allows() {
-        let tables = [("part", Path::new("/it's/part")), ("partsupp", Path::new("/it's/partsupp"))];
+        let tables = [("part", "/it's/part"), ("partsupp", "/it's/partsupp")];
         let part = "part AS (SELECT * FROM '/it''s/part')";
         let cases = [
             ("select 1", "select 1".to_owned()),

@@ -1,17 +1,20 @@
 //! Gets the data and a server ready, then runs, times and checks the queries.
 
 use std::io::{Write, stdout};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use arrow::util::display::array_value_to_string;
+use collet_storage::Environment;
 use futures::TryStreamExt;
 
 use crate::args::{Args, Command, Format};
+use crate::bucket::Bucket;
 use crate::check::{Expectation, Output};
 use crate::client::Client;
 use crate::data::{self, Data, Request};
+use crate::proxy::Proxy;
 use crate::queries::{self, Query};
 use crate::report::{self, Layout, Outcome, Report, Verdict};
 use crate::workload::{Dataset, Workload};
@@ -22,12 +25,21 @@ const Q11_FRACTION: &str = "{q11_fraction}";
 pub(crate) async fn run(
     workload: Workload,
     args: Args,
-    serve: impl AsyncFnOnce(&Path) -> Result<String>,
+    serve: impl AsyncFnOnce(&str, Environment) -> Result<String>,
 ) -> Result<()> {
-    if let Some(Command::Generate { scale, out, skew }) = args.command {
-        let data = prepare(out, Request { workload, scale: Some(scale), skew: Some(skew) }).await?;
-        eprintln!("{} holds {}", data.folder.display(), data.dataset);
-        return Ok(());
+    let environment = Environment::of_process(args.instance_credentials);
+    match args.command {
+        Some(Command::Generate { scale, out, skew }) => {
+            let request = Request { workload, scale: Some(scale), skew: Some(skew) };
+            let data = Place::new(&out, &environment)?.prepare(request).await?;
+            eprintln!("{} holds {}", data.folder, data.dataset);
+            return Ok(());
+        }
+        Some(Command::Proxy { upstream, listen, conditions }) => {
+            eprintln!("proxy listening on {}", Proxy::start(listen, upstream, conditions)?.address);
+            return std::future::pending().await;
+        }
+        None => {}
     }
 
     // Whatever can be refused is refused before the time is spent on generating.
@@ -36,16 +48,16 @@ pub(crate) async fn run(
         Some(url) => Some(Client::connect(url).await?),
         None => None,
     };
-    let default_folder = || format!("data/{}-sf{}", workload.command(), args.scale.unwrap_or(1.0)).into();
-    let folder = args.data.clone().unwrap_or_else(default_folder);
-    let data = match uses_own_tables(&args)? {
+    let default_folder = || format!("data/{}-sf{}", workload.command(), args.scale.unwrap_or(1.0));
+    let place = Place::new(&args.data.clone().unwrap_or_else(default_folder), &environment)?;
+    let data = match uses_own_tables(&args, &place).await? {
         true => None,
-        false => Some(prepare(folder.clone(), Request { workload, scale: args.scale, skew: None }).await?),
+        false => Some(place.prepare(Request { workload, scale: args.scale, skew: None }).await?),
     };
     let mut session = match remote {
         Some(client) => Session::remote(client, data.as_ref()).await?,
         None => {
-            let url = serve(&std::path::absolute(folder)?).await?;
+            let url = serve(&place.location, environment).await?;
             Session { client: Client::connect(&url).await?, tables: Vec::new() }
         }
     };
@@ -58,19 +70,48 @@ pub(crate) async fn run(
 }
 
 /// With queries of their own and no word of a scale, users mean the tables that they point at, whatever those are.
-fn uses_own_tables(args: &Args) -> Result<bool> {
+async fn uses_own_tables(args: &Args, place: &Place) -> Result<bool> {
     if args.queries.is_none() || args.scale.is_some() {
         return Ok(false);
     }
     Ok(match (&args.data, &args.connect) {
-        (Some(folder), None) => !data::visible_entries(folder)?.is_empty(),
+        (Some(_), None) => !place.is_empty().await?,
         (None, Some(_)) => true,
         (Some(_), Some(_)) | (None, None) => false,
     })
 }
 
-async fn prepare(folder: PathBuf, request: Request) -> Result<Data> {
-    tokio::task::spawn_blocking(move || data::prepare(&folder, request)).await?
+/// Where the data is, or is to be.
+struct Place {
+    /// Absolute, so that it means the same to a server.
+    location: String,
+    /// Absent for a local folder.
+    bucket: Option<Bucket>,
+}
+
+impl Place {
+    fn new(written: &str, environment: &Environment) -> Result<Place> {
+        let location = collet_storage::absolute(written).map_err(|error| anyhow!("{}", error.message()))?;
+        ensure!(!location.starts_with("http"), "a web server cannot be listed; give a folder or a bucket");
+        let bucket = (!location.starts_with('/')).then(|| Bucket::open(&location, environment.clone())).transpose()?;
+        Ok(Place { location, bucket })
+    }
+
+    async fn is_empty(&self) -> Result<bool> {
+        Ok(match &self.bucket {
+            Some(bucket) => bucket.visible_files().await?.is_empty(),
+            None => data::visible_entries(Path::new(&self.location))?.is_empty(),
+        })
+    }
+
+    async fn prepare(&self, request: Request) -> Result<Data> {
+        let folder = self.location.clone();
+        let prepared = match &self.bucket {
+            Some(bucket) => bucket.prepare(request).await,
+            None => tokio::task::spawn_blocking(move || data::prepare(Path::new(&folder), request)).await?,
+        };
+        prepared.with_context(|| format!("cannot use {} for {} data", self.location, request.workload))
+    }
 }
 
 async fn run_queries(
@@ -100,17 +141,17 @@ async fn run_queries(
 struct Session<'a> {
     client: Client,
     /// The tables that the server does not know by name.
-    tables: Vec<(&'static str, &'a Path)>,
+    tables: Vec<(&'static str, &'a str)>,
 }
 
 impl<'a> Session<'a> {
     async fn remote(client: Client, data: Option<&'a Data>) -> Result<Session<'a>> {
         let Some(data) = data else { return Ok(Session { client, tables: Vec::new() }) };
-        let tables: Vec<_> = data.tables.iter().map(|table| (table.name, table.path.as_path())).collect();
+        let tables: Vec<_> = data.tables.iter().map(|table| (table.name, table.path.as_str())).collect();
         let probe = format!("SELECT * FROM {} LIMIT 0", tables[0].0);
         let mut session = Session { client, tables };
         session.fetch(&probe, 0).await.with_context(|| {
-            format!("the server cannot read {0}; it must see that path and have --allow {0}", data.folder.display())
+            format!("the server cannot read {0}; it must see that path and have --allow {0}", data.folder)
         })?;
         Ok(session)
     }

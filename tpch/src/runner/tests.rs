@@ -77,7 +77,7 @@ fn args(flags: &[&str]) -> Args {
     Line::try_parse_from(["tpch"].iter().chain(flags)).unwrap().args
 }
 
-async fn no_server(_: &Path) -> Result<String> {
+async fn no_server(_: &str, _: Environment) -> Result<String> {
     panic!("a server was started")
 }
 
@@ -117,7 +117,7 @@ async fn a_users_queries_run_on_the_users_tables() {
     fs::write(folder.path().join("mine.sql"), "select * from orders").unwrap();
     let path = folder.path().to_str().unwrap();
     run(Workload::Tpch, args(&["--queries", path, "--connect", &url]), no_server).await.unwrap();
-    run(Workload::Tpch, args(&["--queries", path, "--data", path]), async |_| Ok(url.clone())).await.unwrap();
+    run(Workload::Tpch, args(&["--queries", path, "--data", path]), async |_, _| Ok(url.clone())).await.unwrap();
     assert_eq!(*statements.lock().unwrap(), ["select * from orders"; 2]);
     assert_eq!(fs::read_dir(path).unwrap().count(), 1);
 }
