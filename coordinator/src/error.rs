@@ -2,6 +2,7 @@
 
 use collet_proto::TaskError;
 use collet_shuffle::ShuffleError;
+use collet_storage::Unavailable;
 use datafusion::error::DataFusionError;
 use datafusion::sql::sqlparser::parser::ParserError;
 use itertools::Itertools;
@@ -42,6 +43,15 @@ impl Error {
 
     pub(crate) fn unsupported(message: impl Into<String>) -> Self {
         Self::new(Code::Unimplemented, message)
+    }
+
+    /// Leaves out the part of `sql` that the parser quotes, if that could be a secret.
+    pub(crate) fn discreet(self, sql: &str) -> Self {
+        let quote = ["found", "Unsupported Value"].iter().filter_map(|start| self.message.find(start)).min();
+        let is_parsers = self.message.starts_with("syntax error") || self.message.starts_with("Unsupported Value");
+        let Some(quote) = quote.filter(|_| is_parsers && collet_storage::may_hold_secret(sql)) else { return self };
+        let place = self.message.rfind(" at Line: ").map_or("", |start| &self.message[start..]);
+        Self::new(self.code, format!("{}found something else{place}", &self.message[..quote]))
     }
 
     /// Says where the error arose.
@@ -88,7 +98,9 @@ fn code(root: &DataFusionError) -> Code {
         DataFusionError::IoError(_) | DataFusionError::ObjectStore(_) | DataFusionError::ParquetError(_) => {
             Code::FailedPrecondition
         }
-        DataFusionError::External(cause) if cause.is::<ShuffleError>() => Code::Unavailable,
+        DataFusionError::External(cause) if cause.is::<ShuffleError>() || cause.is::<Unavailable>() => {
+            Code::Unavailable
+        }
         DataFusionError::External(cause) => cause.downcast_ref().map_or(Code::Unknown, failure_code),
         _ => Code::InvalidArgument,
     }

@@ -9,7 +9,8 @@
 //! | `round/<query>/<number>` | one round of its planning            |
 
 use std::fmt::Display;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File, Permissions, TryLockError};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use rocksdb::{DB, Options, WriteOptions};
@@ -46,7 +47,12 @@ impl Metastore {
         options.create_if_missing(true);
         options.set_keep_log_file_num(3);
         options.set_write_buffer_size(WRITE_BUFFER_BYTES);
-        let db = DB::open(&options, folder.join("metastore")).map_err(|error| failure(folder, error))?;
+        // A table's options may hold secrets. The state folder itself could be one that the user shares.
+        let private = folder.join("metastore");
+        fs::create_dir_all(&private)
+            .and_then(|()| fs::set_permissions(&private, Permissions::from_mode(0o700)))
+            .map_err(|error| failure(folder, error))?;
+        let db = DB::open(&options, private).map_err(|error| failure(folder, error))?;
         let store = Self { db, folder: folder.to_owned(), _lock: lock };
         store.check_format()?;
         Ok(store)

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use collet_operators::classify;
 use collet_proto::wire::{self, report::Outcome};
 use collet_proto::{AttemptId, TaskError};
+use collet_storage::Meter;
 use cpu_time::ThreadTime;
 use datafusion::common::Result;
 use futures::FutureExt;
@@ -20,7 +21,8 @@ pub(crate) async fn supervise(
     cancel: CancellationToken,
     cpu_nanos: Arc<AtomicU64>,
 ) -> wire::Report {
-    let mut run = Box::pin(AssertUnwindSafe(run).catch_unwind());
+    let meter = Meter::default();
+    let mut run = Box::pin(AssertUnwindSafe(meter.watch(run)).catch_unwind());
     let timed = std::future::poll_fn(|context| {
         let start = ThreadTime::now();
         let poll = run.poll_unpin(context);
@@ -38,6 +40,7 @@ pub(crate) async fn supervise(
         outcome: Some(outcome),
         cpu_nanos: cpu_nanos.load(Relaxed),
         process_nanos: 0,
+        cost: Some(meter.total()),
     }
 }
 

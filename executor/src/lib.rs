@@ -116,6 +116,7 @@ impl Executor {
         match message {
             to_worker::Message::Run(task) => self.launch(task, work),
             to_worker::Message::Cancel(attempt) => drop(work.running.remove(&attempt.into())),
+            to_worker::Message::DropCache(_) => self.services.storage.drop_caches(),
             to_worker::Message::Release(release) => match release.scope.map(Scope::from) {
                 Some(Scope::Query(query)) => work.shared.retain(|&(owner, _), _| owner != query),
                 Some(Scope::Stage(query, stage)) => drop(work.shared.remove(&(query, stage))),
@@ -148,6 +149,7 @@ impl Executor {
             spill_bytes: spill.current_bytes,
             spill_files: spill.active_files_count as u64,
             queries: Vec::new(),
+            cache_bytes: self.services.storage.cached_bytes(),
         }
     }
 }

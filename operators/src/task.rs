@@ -10,7 +10,7 @@ use arrow::datatypes::SchemaRef;
 use collet_proto::wire::{self, input::Source};
 use collet_proto::{AttemptId, TaskError};
 use collet_shuffle::ShuffleError;
-use collet_storage::Storage;
+use collet_storage::{Storage, Unavailable};
 use datafusion::common::{DataFusionError, Result, internal_datafusion_err};
 use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::MemoryReservation;
@@ -124,6 +124,7 @@ pub(crate) fn shuffle_failed(error: ShuffleError) -> DataFusionError {
 /// Sorts an error by its root cause, however many operators have wrapped it.
 pub fn classify(error: &DataFusionError) -> TaskError {
     match error.find_root() {
+        _ if let Some(cause) = Unavailable::find(error) => TaskError::Passing(cause.to_string()),
         DataFusionError::ResourcesExhausted(message) => TaskError::OutOfMemory(message.clone()),
         DataFusionError::Internal(message) => TaskError::Bug(message.clone()),
         DataFusionError::External(cause) if let Some(error) = cause.downcast_ref::<ShuffleError>() => {

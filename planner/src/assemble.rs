@@ -102,6 +102,7 @@ impl Assembler<'_> {
 fn task(share: Share, destination: &Destination, may_split: bool) -> Task {
     let scanned = share.splits.iter().flat_map(|(_, splits, run)| &splits[run.clone()]);
     let affinity = scanned.clone().next().map(Split::affinity);
+    let is_remote = scanned.clone().any(Split::is_remote);
     let scan = scanned.map(|split| Size { rows: split.rows, bytes: split.bytes }).sum();
     let splits = share.splits.into_iter().map(|(leaf, splits, run)| (leaf, Input::Splits(encode_splits(&splits[run]))));
     let finish = share.finish.map(|(join, part, parts)| {
@@ -117,5 +118,6 @@ fn task(share: Share, destination: &Destination, may_split: bool) -> Task {
         rows: share.rows,
         scan,
         affinity,
+        is_remote,
     }
 }

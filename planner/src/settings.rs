@@ -26,7 +26,8 @@ pub struct Settings {
     pub disabled_rules: BTreeSet<Rule>,
     pub worker_wait_seconds: u32,
     pub priority: NonZeroU8,
-    /// These two are 0 for no limit.
+    /// These three are 0 for no limit.
+    pub max_scan_bytes: u64,
     pub max_slots: u32,
     pub timeout: Duration,
     pub speculation: Speculation,
@@ -71,6 +72,7 @@ impl Default for Settings {
             disabled_rules: BTreeSet::new(),
             worker_wait_seconds: 10,
             priority: NonZeroU8::MIN.saturating_add(9),
+            max_scan_bytes: 0,
             max_slots: 0,
             timeout: Duration::ZERO,
             speculation: Speculation::On,
@@ -116,6 +118,7 @@ impl ExtensionOptions for Settings {
             "broadcast_bytes" => self.broadcast_bytes = size()?,
             "worker_wait_seconds" => self.worker_wait_seconds = parse(key, value, "a whole number")?,
             "priority" => self.priority = parse(key, value, "a whole number from 1 to 255")?,
+            "max_scan_bytes" => self.max_scan_bytes = size()?,
             "max_slots" => self.max_slots = parse(key, value, "a whole number")?,
             "speculation" => self.speculation = choose(key, value)?,
             "shuffle_replicas" => self.shuffle_replicas = parse(key, value, "a whole number from 1 to 255")?,
@@ -149,6 +152,11 @@ impl ExtensionOptions for Settings {
             entry("disabled_rules", &self.disabled_rules.iter().join(","), "Planner rules to switch off"),
             entry("worker_wait_seconds", &self.worker_wait_seconds, "How long a query waits for workers to join"),
             entry("priority", &self.priority, "A query's share of busy slots, relative to other queries'"),
+            entry(
+                "max_scan_bytes",
+                &self.max_scan_bytes,
+                "The most stored bytes that a query may scan; 0 sets no limit",
+            ),
             entry("max_slots", &self.max_slots, "The most tasks of one query that run at once; 0 sets no limit"),
             entry("timeout", &humantime::Duration::from(self.timeout), "How long a query may take; 0 sets no limit"),
             entry("speculation", &self.speculation, "Whether to work round slow executors: true, false or always"),

@@ -91,6 +91,8 @@ pub struct Task {
     pub scan: Size,
     /// The same for tasks that scan the same data, which an executor may have cached.
     pub affinity: Option<u64>,
+    /// It reads from an object store.
+    pub is_remote: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, Hash)]

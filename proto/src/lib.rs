@@ -23,6 +23,16 @@ impl wire::ColumnRange {
     }
 }
 
+impl std::ops::AddAssign for wire::Cost {
+    fn add_assign(&mut self, other: Self) {
+        self.requests += other.requests;
+        self.bytes += other.bytes;
+        self.retries += other.retries;
+        self.hedges += other.hedges;
+        self.cache_hits += other.cache_hits;
+    }
+}
+
 impl wire::Stripe {
     pub fn holds(self, position: u64) -> bool {
         position % u64::from(self.count.max(1)) == u64::from(self.index)

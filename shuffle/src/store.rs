@@ -42,6 +42,7 @@ impl Store {
             spill_bytes: self.disk.bytes(),
             spill_files: self.disk.files(),
             queries: index.queries().map(|query| query.0).collect(),
+            cache_bytes: 0,
         }
     }
 

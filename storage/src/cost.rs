@@ -1,31 +1,9 @@
 //! Counts what a statement or a task asks of its stores.
 
-use std::ops::AddAssign;
 use std::sync::Arc;
 
+use collet_proto::wire::Cost;
 use parking_lot::Mutex;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Cost {
-    /// Sent to object stores, retries and hedges included. A local file takes none.
-    pub requests: u64,
-    /// Read from stores and local files.
-    pub bytes: u64,
-    pub retries: u64,
-    pub hedges: u64,
-    /// Column chunks that the data cache supplied.
-    pub cache_hits: u64,
-}
-
-impl AddAssign for Cost {
-    fn add_assign(&mut self, other: Cost) {
-        self.requests += other.requests;
-        self.bytes += other.bytes;
-        self.retries += other.retries;
-        self.hedges += other.hedges;
-        self.cache_hits += other.cache_hits;
-    }
-}
 
 /// Clones add to one total.
 #[derive(Clone, Debug, Default)]
@@ -50,7 +28,8 @@ impl Meter {
         CURRENT.scope(self.clone(), work)
     }
 
-    pub(crate) fn current() -> Meter {
+    /// The meter that watches the caller, or else a new one.
+    pub fn current() -> Meter {
         CURRENT.try_with(Meter::clone).unwrap_or_default()
     }
 }

@@ -37,18 +37,25 @@ mod write;
 
 use std::sync::Arc;
 
-use datafusion::common::Result;
 use datafusion::execution::TaskContext;
 use futures::stream::BoxStream;
+use datafusion::common::{DataFusionError, Result};
+use object_store::ObjectStore;
+use object_store::path::Path;
 
 pub use crate::access::Access;
 use crate::ahead::Budget;
 use crate::cache::Summaries;
-pub use crate::cost::{Cost, Meter};
+pub use crate::cost::Meter;
 use crate::data_cache::DataCache;
 pub use crate::definition::TableDefinition;
+pub use crate::location::absolute;
 pub use crate::read::ReadRequest;
+<<<<<<< HEAD
 pub use crate::rows::{RowMask, Rows};
+=======
+pub use crate::secrets::may_hold_secret;
+>>>>>>> 9acc274 (Test the stores against MinIO, Azurite and a mock)
 pub use crate::snapshot::{Selection, Snapshot};
 use crate::store::Store;
 pub use crate::store::{Environment, StoreOptions, Unavailable};
@@ -86,6 +93,16 @@ impl Storage {
         let (store, budget) = (Store::new(access, config.environment)?, Budget::new(config.transit_bytes));
         let cache = Arc::new(DataCache::new(config.cache_bytes, budget.clone()));
         Ok(Arc::new(Storage { store, summaries: Summaries::default(), cache, budget, logs: Logs::default() }))
+    }
+
+    /// The object store that holds `location` and its key there, for a tool that handles files by itself.
+    pub fn locate(&self, location: &str) -> Result<(Arc<dyn ObjectStore>, Path)> {
+        self.store.locate(&absolute(location)?)
+    }
+
+    /// The cause of an error from the store that [`locate`](Self::locate) gave, without secrets.
+    pub fn explain(&self, location: &str, error: object_store::Error) -> DataFusionError {
+        absolute(location).map_or_else(|refusal| refusal, |path| self.store.explain(&path, error))
     }
 
     /// Forgets all data and footers.

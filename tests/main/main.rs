@@ -15,4 +15,5 @@ mod planning;
 mod random;
 mod resources;
 mod rules;
+mod stores;
 mod writes;

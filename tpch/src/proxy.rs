@@ -190,7 +190,7 @@ impl Proxy {
             let mut line = String::new();
             link.responses.read_line(&mut line)?;
             let length = u64::from_str_radix(line.trim(), 16).map_err(io::Error::other)?;
-            (&*client).write_all(line.as_bytes())?;
+            link.requests.get_mut().write_all(line.as_bytes())?;
             deliver(&mut link.responses, length + "\r\n".len() as u64)?;
             if length == 0 {
                 return Ok(());

@@ -143,6 +143,12 @@ impl Cluster {
         let sizes = vec![100; self.buckets as usize];
         let output = wire::Output { rows: sizes.clone(), bytes: sizes, nodes: task.output_nodes, ..Default::default() };
         let (process_nanos, cpu_nanos) = (self.process_nanos(), TASK_TIME.as_nanos() as u64);
-        wire::Report { attempt: task.attempt, outcome: Some(Outcome::Output(output)), process_nanos, cpu_nanos }
+        wire::Report {
+            attempt: task.attempt,
+            outcome: Some(Outcome::Output(output)),
+            process_nanos,
+            cpu_nanos,
+            cost: None,
+        }
     }
 }

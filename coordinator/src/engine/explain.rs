@@ -7,6 +7,7 @@ use arrow::array::{RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use bytesize::ByteSize;
 use collet_planner::{Cluster, Planner};
+use collet_proto::wire::Cost;
 use datafusion::common::Result;
 
 use super::driver::now;
@@ -56,7 +57,12 @@ pub(super) fn analyzed(query: &QueryRecord) -> Result<RecordBatch> {
         lines
     };
     let total = format!("Total: {} in {}", count(query.rows(), "row"), time(query.span.elapsed(now())));
-    batch(query.stages.iter().flat_map(stage).chain([total]).collect())
+    let Cost { requests, bytes, retries, hedges, cache_hits } = query.cost;
+    let storage = format!(
+        "Storage: {} read; requests {requests}, retries {retries}, hedges {hedges}, cache hits {cache_hits}",
+        ByteSize(bytes)
+    );
+    batch(query.stages.iter().flat_map(stage).chain([storage, total]).collect())
 }
 
 fn describe(stage: &StageRecord, facts: String) -> Vec<String> {

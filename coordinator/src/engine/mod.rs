@@ -24,6 +24,7 @@ use bytes::Bytes;
 use collet_operators::conform;
 use collet_planner::{Cluster, Planner};
 use collet_proto::link::{CoordinatorLink, MAX_MESSAGE_BYTES};
+use collet_proto::wire::Cost;
 use collet_proto::wire::cluster_server::ClusterServer;
 use datafusion::catalog::SchemaProvider;
 use datafusion::execution::{SendableRecordBatchStream, SessionState};
@@ -59,6 +60,7 @@ pub struct Request {
     /// The result's columns are cast to these.
     pub schema: SchemaRef,
     pub journal: Option<Journal>,
+    pub opening_cost: Cost,
 }
 
 impl Engine {
@@ -88,6 +90,11 @@ impl Engine {
     pub fn halt(&self) {
         self.driver.halt();
         self.archive.iter().for_each(|archive| archive.close());
+    }
+
+    /// Takes effect before any task that is launched afterwards.
+    pub fn drop_caches(&self) {
+        self.driver.handle(Event::CachesDropped);
     }
 
     /// Takes on a worker inside this process.

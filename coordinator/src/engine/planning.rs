@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use collet_planner::{Cluster, Planner, Stage};
+use bytesize::ByteSize;
+use collet_planner::{Cluster, Planner, Settings, Stage};
 use collet_proto::StageId;
-use datafusion::common::Result;
+use datafusion::common::{Result, plan_err};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlan;
 
@@ -23,20 +24,22 @@ pub struct Planning {
     journal: Option<Journal>,
     /// A round could not be journalled, so later ones would be of no use.
     has_gap: bool,
+    /// The stored bytes that the stages so far would scan.
+    scan_bytes: u64,
 }
 
 impl Planning {
     pub fn new(plan: LogicalPlan, state: SessionState, journal: Option<Journal>) -> Result<Self> {
         let first = journal.as_ref().map_or(StageId(1), |journal| journal.head.first_stage);
         let planner = Planner::new(&plan, state.clone())?.starting_at(first);
-        Ok(Self { plan, state, planner, schemas: BTreeMap::new(), journal, has_gap: false })
+        Ok(Self { plan, state, planner, schemas: BTreeMap::new(), journal, has_gap: false, scan_bytes: 0 })
     }
 
     pub fn start_over(&mut self) -> Result<()> {
         let first = StageId(self.schemas.last_key_value().map_or(1, |(last, _)| last.0 + 1));
         self.planner = Planner::new(&self.plan, self.state.clone())?.starting_at(first);
         self.journal.iter_mut().for_each(|journal| journal.start_over(first));
-        self.has_gap = false;
+        (self.has_gap, self.scan_bytes) = (false, 0);
         Ok(())
     }
 
@@ -96,6 +99,16 @@ impl Planning {
     fn next_stages(&mut self, cluster: Cluster) -> Result<Vec<Stage>> {
         let stages = self.planner.next_stages(cluster)?;
         self.schemas.extend(stages.iter().map(|stage| (stage.id, SchemaRef::clone(&stage.schema))));
+        // Not sooner, since what one stage finds can rule out most of the next one's files.
+        self.scan_bytes += stages.iter().flat_map(|stage| &stage.tasks).map(|task| task.scan.bytes).sum::<u64>();
+        let limit = Settings::of(&self.state).max_scan_bytes;
+        if (1..self.scan_bytes).contains(&limit) {
+            let (needed, limit) = (ByteSize(self.scan_bytes), ByteSize(limit));
+            return plan_err!(
+                "the query would scan at least {needed}, and collet.max_scan_bytes is {limit}; \
+                 select fewer columns or partitions, or raise the limit"
+            );
+        }
         Ok(stages)
     }
 }

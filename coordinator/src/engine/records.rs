@@ -90,6 +90,9 @@ pub struct QueryRecord {
     /// How often it started over, and how many of its stages came from the journal.
     pub restarts: u32,
     pub resumed_stages: u32,
+    /// Of opening its tables, and of every attempt that has reported.
+    #[serde(default)]
+    pub cost: wire::Cost,
     pub stages: Vec<StageRecord>,
 }
 

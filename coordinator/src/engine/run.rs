@@ -46,14 +46,17 @@ impl From<Failure> for DataFusionError {
     }
 }
 
-pub(super) fn run(engine: Engine, Request { user, mut sql, plan, state, schema, journal }: Request) -> Batches {
+pub(super) fn run(
+    engine: Engine,
+    Request { user, mut sql, plan, state, schema, journal, opening_cost }: Request,
+) -> Batches {
     sql.truncate(sql.floor_char_boundary(RECORDED_SQL_BYTES));
     let (plan, analyze) = match plan {
         LogicalPlan::Analyze(analyze) => (Arc::unwrap_or_clone(analyze.input), true),
         plan => (plan, false),
     };
     Box::pin(async_stream::try_stream! {
-        let (mut id, mut terms) = (QueryId::random(), Terms { user, ..Settings::of(&state).into() });
+        let (mut id, mut terms) = (QueryId::random(), Terms { user, opening_cost, ..Settings::of(&state).into() });
         if let Some(journal) = &journal {
             journal.write_head();
             (id, terms.earlier_lives) = (journal.head.query, journal.head.earlier_lives);

@@ -72,6 +72,7 @@ fn nodes(driver: &Driver) -> Columns {
         ("spill_files", numbers(&rows, |(_, node)| node.usage.spill_files)),
         ("state", texts(&rows, |(_, node)| node.state())),
         ("speed", Arc::new(rows.iter().map(|(_, node)| speed(node)).collect::<Float64Array>())),
+        ("cache_bytes", numbers(&rows, |(_, node)| node.usage.cache_bytes)),
     ]
 }
 
@@ -92,6 +93,11 @@ fn queries(rows: &[Arc<QueryRecord>]) -> Columns {
         ("user", texts(rows, |query| &query.user)),
         ("restarts", numbers(rows, |query| query.restarts.into())),
         ("resumed_stages", numbers(rows, |query| query.resumed_stages.into())),
+        ("requests", numbers(rows, |query| query.cost.requests)),
+        ("bytes_read", numbers(rows, |query| query.cost.bytes)),
+        ("retries", numbers(rows, |query| query.cost.retries)),
+        ("hedges", numbers(rows, |query| query.cost.hedges)),
+        ("cache_hits", numbers(rows, |query| query.cost.cache_hits)),
     ]
 }
 

@@ -30,6 +30,7 @@ pub enum Update {
     Reset { name: String },
     Create { name: String, entry: Box<Entry>, if_exists: IfExists },
     Drop { name: String, kind: Kind, if_missing: IfMissing },
+    DropCache,
 }
 
 /// The update that `plan` asks for, or `None` if it is a query.

@@ -20,7 +20,8 @@ use std::time::SystemTime;
 use arrow::array::{ArrayRef, Int64Array, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use bytes::Bytes;
-use collet_storage::{Home, Storage};
+use collet_proto::wire::Cost;
+use collet_storage::{Home, Meter, Storage};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlan;
 use futures::stream::{BoxStream, StreamExt, TryStreamExt};
@@ -70,6 +71,7 @@ pub struct Query {
     plan: LogicalPlan,
     state: SessionState,
     schema: SchemaRef,
+    opening_cost: Cost,
 }
 
 /// What came of a statement.
@@ -91,7 +93,8 @@ impl Outcome {
 impl Action {
     fn query(shared: &Shared, origin: Origin, plan: LogicalPlan, state: SessionState) -> Result<Self, Error> {
         let schema = action::promised_schema(Engine::result_schema(&plan, &state)?.as_ref())?;
-        Ok(Self::Query(Box::new(Query { engine: shared.engine.clone(), origin, journal: None, plan, state, schema })))
+        let (engine, opening_cost) = (shared.engine.clone(), Meter::current().total());
+        Ok(Self::Query(Box::new(Query { engine, origin, journal: None, plan, state, schema, opening_cost })))
     }
 }
 
@@ -182,6 +185,14 @@ impl Session {
     }
 
     async fn plan_as(&self, origin: Origin, settings: &Settings) -> Result<Action, Error> {
+        let sql = origin.sql.clone();
+        Meter::default().watch(self.classify(origin, settings)).await.map_err(|error| error.discreet(&sql))
+    }
+
+    async fn classify(&self, origin: Origin, settings: &Settings) -> Result<Action, Error> {
+        if parse::is_drop_cache(&origin.sql) {
+            return Ok(Action::Update(Update::DropCache));
+        }
         if let Some(statement) = write_syntax::read(&origin.sql, &settings.state().config_options().sql_parser)?.write {
             return write::plan(&self.shared, settings, origin, statement).await;
         }
@@ -197,6 +208,11 @@ impl Session {
         match update {
             Update::Set { name, value } => self.settings.lock().set(&name, &value),
             Update::Reset { name } => self.settings.lock().reset(&name),
+            Update::DropCache => {
+                storage.drop_caches();
+                self.shared.engine.drop_caches();
+                Ok(())
+            }
             Update::Nothing => Ok(()),
             Update::Drop { name, kind, if_missing } => {
                 if let Some(table) = write::at_home(&self.shared, &name).filter(|_| kind == Kind::Table) {
@@ -231,8 +247,8 @@ impl Query {
 
     /// The query starts when the stream is first polled, and is cancelled when the stream is dropped.
     pub fn run(self) -> BoxStream<'static, Result<RecordBatch, Error>> {
-        let Self { engine, origin: Origin { user, sql, .. }, journal, plan, state, schema } = self;
-        engine.run(Request { user, sql, plan, state, schema, journal }).map_err(Error::from).boxed()
+        let Self { engine, origin: Origin { user, sql, .. }, journal, plan, state, schema, opening_cost } = self;
+        engine.run(Request { user, sql, plan, state, schema, journal, opening_cost }).map_err(Error::from).boxed()
     }
 }
 

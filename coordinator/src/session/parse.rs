@@ -7,7 +7,7 @@ use datafusion::config::SqlParserOptions;
 use datafusion::error::DataFusionError;
 use datafusion::sql::parser::{DFParserBuilder, Statement};
 use datafusion::sql::sqlparser::ast::{self, Visit, Visitor};
-use datafusion::sql::sqlparser::dialect::{Dialect, dialect_from_str};
+use datafusion::sql::sqlparser::dialect::{Dialect, GenericDialect, dialect_from_str};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
@@ -60,6 +60,14 @@ pub fn parse_tokens(tokens: Vec<TokenWithSpan>, options: &SqlParserOptions) -> R
         (Some(_), false) => Err(Error::invalid("send one statement at a time")),
         (None, _) => Err(Error::invalid("the statement is empty")),
     }
+}
+
+/// Whether `sql` is `DROP CACHE`, which DataFusion's parser does not know.
+pub fn is_drop_cache(sql: &str) -> bool {
+    let is_likely = sql.len() <= MAX_SQL_BYTES && sql.to_ascii_lowercase().contains("cache");
+    let tokens = is_likely.then(|| Tokenizer::new(&GenericDialect, sql).tokenize().ok()).flatten().unwrap_or_default();
+    let words = tokens.iter().filter(|token| !matches!(token, Token::Whitespace(_) | Token::SemiColon));
+    words.map(|token| token.to_string().to_ascii_uppercase()).eq(["DROP", "CACHE"])
 }
 
 /// The tokens between one pair of brackets.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::datatypes::{Field, Fields};
-use collet_storage::{Home, Staged, Table, TableDefinition, Target, Write};
+use collet_storage::{Home, Meter, Staged, Table, TableDefinition, Target, Write};
 use datafusion::datasource::source_as_provider;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::dml::InsertOp;
@@ -77,7 +77,8 @@ pub async fn plan(
             let plan = Arc::unwrap_or_clone(over(write.sink())?);
             // A later coordinator does not take a write up, since its client has been told that it failed.
             let (user, sql, schema) = (origin.user, origin.sql, Staged::schema());
-            let request = Request { user, sql, plan, state, schema, journal: None };
+            let request =
+                Request { user, sql, plan, state, schema, journal: None, opening_cost: Meter::current().total() };
             return Ok(Action::Write(Box::new(PlannedWrite { write, request, creates, has_rows })));
         }
     };

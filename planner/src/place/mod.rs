@@ -201,6 +201,9 @@ impl<'a> Placer<'a> {
                 }
                 match self.sizing.is_little(sizes.iter().sum()) {
                     true => Spread::Single(share(0..splits.len())),
+                    false if splits.iter().any(collet_storage::Split::is_remote) => {
+                        Spread::Split(self.sizing.remote_runs(&sizes).into_iter().map(share).collect())
+                    }
                     false => Spread::Split(self.sizing.stream_runs(&sizes).into_iter().map(share).collect()),
                 }
             }

@@ -10,6 +10,8 @@ use crate::stage::Cluster;
 const LITTLE_BYTES: u64 = 2 << 20;
 /// About a quarter of a second of scanning, so that a repeated task loses little.
 const LARGEST_TASK_BYTES: u64 = 64 << 20;
+/// Scanning this takes a little longer than an object store does to send a first row group.
+const ROUND_TRIP_BYTES: u64 = 16 << 20;
 /// A task that aggregates or builds a table on this much mostly stays in the processor's cache.
 const BUCKET_BYTES: u64 = 8 << 20;
 const MOST_BUCKETS: u64 = 1024;
@@ -76,8 +78,21 @@ impl Sizing {
     /// Each task takes a fixed share of what is left. Early ones are large, which keeps their number down, and late
     /// ones are small, so that all slots finish together.
     pub fn stream_runs(self, sizes: &[u64]) -> Vec<Range<usize>> {
-        let share = |left: u64| left / (2 * u64::from(self.cluster.slots.max(1)));
-        runs(sizes, |left| self.task_bytes.unwrap_or(share(left).clamp(LITTLE_BYTES / 2, LARGEST_TASK_BYTES)))
+        self.shrinking_runs(sizes, 0)
+    }
+
+    /// Each task starts with a round trip, so the last ones stay large enough for all of them to start together.
+    pub fn remote_runs(self, sizes: &[u64]) -> Vec<Range<usize>> {
+        self.shrinking_runs(sizes, self.share(sizes.iter().sum()).min(ROUND_TRIP_BYTES))
+    }
+
+    fn share(self, left: u64) -> u64 {
+        left / (2 * u64::from(self.cluster.slots.max(1)))
+    }
+
+    fn shrinking_runs(self, sizes: &[u64], least: u64) -> Vec<Range<usize>> {
+        let least = least.max(LITTLE_BYTES / 2);
+        runs(sizes, |left| self.task_bytes.unwrap_or(self.share(left).clamp(least, LARGEST_TASK_BYTES)))
     }
 }
 
@@ -113,6 +128,14 @@ mod tests {
     #[test]
     fn tasks_shrink_towards_the_end() {
         check(&[4; 16], expect!["[[4, 4, 4, 4], [4, 4, 4], [4, 4], [4, 4], [4], [4], [4], [4], [4]]"]);
+    }
+
+    #[test]
+    fn remote_tasks_stop_shrinking() {
+        let cluster = Cluster { executors: 1, slots: 2, executor_memory: 1 << 30, slot_memory: 1 << 29 };
+        let sizing = Sizing::new(&Settings::default(), cluster);
+        let lengths = |count| Vec::from_iter(sizing.remote_runs(&vec![1 << 20; count]).iter().map(Range::len));
+        assert_eq!((lengths(20), lengths(112)), (vec![5; 4], vec![28, 21, 16, 16, 16, 15]));
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Builds a client for each bucket and set of options, and keeps it for the sake of the tokens that it holds.
 
 use std::fmt;
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -38,8 +38,6 @@ pub struct Client {
 pub struct Clients {
     environment: Environment,
     network: Arc<Network>,
-    /// Keyed, so that a hash says nothing of the secrets in it.
-    hasher: RandomState,
     built: Cache<(String, Arc<StoreOptions>), Arc<Client>>,
 }
 
@@ -52,7 +50,7 @@ impl fmt::Debug for Clients {
 impl Clients {
     pub fn new(environment: Environment, guard: &Guard) -> Clients {
         let network = Arc::new(Network::new(guard.follows_redirects()));
-        Clients { environment, network, hasher: RandomState::new(), built: Cache::new(MOST_CLIENTS) }
+        Clients { environment, network, built: Cache::new(MOST_CLIENTS) }
     }
 
     pub fn get(&self, remote: Remote, options: &Arc<StoreOptions>, guard: &Guard) -> Result<Arc<Client>> {
@@ -67,7 +65,8 @@ impl Clients {
                 .map_err(|cause| {
                     plan_datafusion_err!("cannot use {}: {}", remote.root, secrets::hide(&cause.to_string(), &secrets))
                 })?;
-            let identity = self.hasher.hash_one(&key);
+            // The same in every process, so that a restarted coordinator recognises its stages.
+            let identity = BuildHasherDefault::<DefaultHasher>::default().hash_one(&key);
             Ok(Arc::new(Client { objects, is_anonymous: settings.is_anonymous, identity, secrets }))
         })
     }

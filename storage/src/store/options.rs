@@ -79,13 +79,15 @@ impl StoreOptions {
                 continue;
             };
             let applies = |space| spaces.contains(&space) || (space == "store" && !spaces.is_empty());
+            // A value that was run together with its name must not be repeated.
+            let shown = name.split(|c: char| !c.is_ascii_alphanumeric() && !"._-".contains(c)).next().unwrap_or(space);
             match kind(name) {
                 Some(kind) if applies(space) => own.insert(name.clone(), checked(name, kind, value)?),
                 Some(_) => return plan_err!("option {name} is not for this location's kind of store"),
-                None if spaces.is_empty() => return plan_err!("unknown option {name}"),
+                None if spaces.is_empty() => return plan_err!("unknown option {shown}"),
                 None => {
                     let mut names = KNOWN.iter().map(|known| known.0).filter(|it| it.split('.').take(1).any(applies));
-                    return plan_err!("unknown option {name}; this store's options are {}", names.join(", "));
+                    return plan_err!("unknown option {shown}; this store's options are {}", names.join(", "));
                 }
             };
         }

@@ -13,13 +13,18 @@ use super::{Session, eventually, fixtures, in_time};
 const ANY_PORT: &str = "127.0.0.1:0";
 
 /// One test's folder. Processes run in it, and the fixtures are in its subfolder `data`.
-pub struct Sandbox(TempDir);
+pub struct Sandbox(TempDir, Vec<(&'static str, String)>);
 
 impl Sandbox {
     pub async fn new() -> Self {
-        let sandbox = Self(TempDir::with_prefix("collet-test-").unwrap());
+        let sandbox = Self(TempDir::with_prefix("collet-test-").unwrap(), Vec::new());
         fixtures::write_all(&sandbox.data()).await;
         sandbox
+    }
+
+    /// Adds to the environment of the commands from now on.
+    pub fn export(&mut self, variables: impl IntoIterator<Item = (&'static str, String)>) {
+        self.1.extend(variables);
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -33,10 +38,11 @@ impl Sandbox {
     /// A command that takes no settings from the developer's environment, and leaves files only in the sandbox.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"COLLET_")) {
+        let is_setting = |name: &str| ["COLLET_", "AWS_", "AZURE_", "GOOGLE_"].iter().any(|it| name.starts_with(it));
+        for (name, _) in std::env::vars_os().filter(|(name, _)| is_setting(&name.to_string_lossy())) {
             command.env_remove(name);
         }
-        command.env_remove("RUST_BACKTRACE").env("TMPDIR", self.0.path());
+        command.env_remove("RUST_BACKTRACE").env("TMPDIR", self.0.path()).envs(self.1.clone());
         command.current_dir(self.0.path()).stdin(Stdio::null());
         command
     }

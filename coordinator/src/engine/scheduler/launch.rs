@@ -28,7 +28,12 @@ impl Scheduler {
     pub(super) fn launch_one(&mut self, now: Time, slots: usize) -> Option<()> {
         // A queued task fills its executor's waits for I/O. Near the end it would only keep another executor idle.
         let backlog: usize = self.queries.values().filter(|query| query.has_room()).map(Query::pending_tasks).sum();
-        let limit = i64::from(backlog > slots);
+        // A store's round trip is as long as a small task, so then each slot has a second task to turn to.
+        let fetches = self.queries.values().any(|query| query.has_room() && query.is_about_to_fetch(window(slots)));
+        let limit = match self.nodes.cluster(false).filter(|_| fetches) {
+            Some(cluster) => i64::from(cluster.slots.div_ceil(cluster.executors.max(1))),
+            None => i64::from(backlog > slots),
+        };
         let is_full = self.nodes.fast_below(limit).next().is_none() && self.nodes.slow().next().is_none();
         let mut best = None;
         for query in self.queries.values().filter(|query| query.has_room() && (!is_full || query.share.running == 0)) {

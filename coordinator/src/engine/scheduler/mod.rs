@@ -70,6 +70,7 @@ pub enum Event {
     Unread(QueryId, TaskError, u64),
     Failed(QueryId, Failure),
     Cancelled(QueryId),
+    CachesDropped,
     TimePassed,
 }
 
@@ -159,6 +160,7 @@ impl Scheduler {
             Event::Unread(query, error, rows_sent) => self.take_unread(now, query, error, rows_sent),
             Event::Failed(query, failure) => self.fail(now, query, failure),
             Event::Cancelled(query) => self.end(now, query, State::Cancelled, None),
+            Event::CachesDropped => self.tell_all(Role::Executor, &Message::DropCache(wire::DropCache {})),
             Event::TimePassed => {
                 self.nodes.silent(now).into_iter().for_each(|node| self.lose(now, node));
                 self.nodes.review(now);
@@ -273,7 +275,10 @@ impl Scheduler {
     }
 
     fn release(&mut self, role: Role, scope: Scope) {
-        let workers = self.nodes.with_role(role).iter();
-        self.actions.extend(workers.map(|&id| Action::Send(id, Message::Release(scope.into()))));
+        self.tell_all(role, &Message::Release(scope.into()));
+    }
+
+    fn tell_all(&mut self, role: Role, message: &Message) {
+        self.actions.extend(self.nodes.with_role(role).iter().map(|&id| Action::Send(id, message.clone())));
     }
 }

@@ -47,9 +47,19 @@ pub struct Query {
 
 impl Query {
     pub fn new(now: Time, id: QueryId, sql: String, terms: Terms) -> Self {
-        let (user, span) = (terms.user.clone(), Span::start(now));
+        let (user, span, cost) = (terms.user.clone(), Span::start(now), terms.opening_cost);
         Self {
-            record: QueryRecord { id, user, sql, span, error: None, restarts: 0, resumed_stages: 0, stages: vec![] },
+            record: QueryRecord {
+                id,
+                user,
+                sql,
+                span,
+                error: None,
+                restarts: 0,
+                resumed_stages: 0,
+                cost,
+                stages: vec![],
+            },
             terms,
             stages: BTreeMap::new(),
             sealed: Vec::new(),
@@ -89,6 +99,12 @@ impl Query {
     pub fn next_stage(&self, window: usize) -> Option<&StageRun> {
         let mut waiting = self.stages.values().filter(|run| run.pending() > 0);
         waiting.find(|run| run.next_tasks(window).next().is_some() && self.has_inputs(run))
+    }
+
+    /// Whether the task that it would start next begins by waiting for an object store.
+    pub fn is_about_to_fetch(&self, window: usize) -> bool {
+        let next = self.next_stage(window).and_then(|run| run.stage.tasks.get(run.next_tasks(window).next()? as usize));
+        next.is_some_and(|task| task.is_remote)
     }
 
     /// A sealed stage has open tasks only while output that is needed is being recomputed.

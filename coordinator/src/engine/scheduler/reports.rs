@@ -40,6 +40,7 @@ impl Scheduler {
         let lease = self.nodes.update(now, executor, |node| node.running.remove(&id)).flatten();
         if let Some(lease) = &lease {
             self.give_back(id);
+            self.queries.entry(id.task.query).and_modify(|query| query.record.cost += report.cost.unwrap_or_default());
             self.measure(now, executor, lease, &report);
         }
         let is_running =

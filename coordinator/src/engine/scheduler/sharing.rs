@@ -7,7 +7,7 @@ use std::num::{NonZeroU8, NonZeroU32};
 use std::time::Duration;
 
 use collet_planner::{Settings, Speculation};
-use collet_proto::wire::Role;
+use collet_proto::wire::{Cost, Role};
 use collet_proto::{AttemptId, QueryId};
 use itertools::Itertools;
 
@@ -36,6 +36,8 @@ pub struct Terms {
     /// How many coordinators have run it before, and the addresses of the shuffle nodes that they used.
     pub earlier_lives: u32,
     pub awaited_nodes: Vec<String>,
+    /// Of listing its tables and reading their footers.
+    pub opening_cost: Cost,
 }
 
 impl From<Settings> for Terms {
@@ -51,6 +53,7 @@ impl From<Settings> for Terms {
             is_journalled: false,
             earlier_lives: 0,
             awaited_nodes: Vec::new(),
+            opening_cost: Cost::default(),
         }
     }
 }

@@ -163,7 +163,7 @@ fn show(action: Action) -> Option<String> {
             Scope::Stage(_, stage) => format!("release {stage}"),
             Scope::Query(_) => "release the query".into(),
         },
-        Action::Send(_, Message::Release(_)) => return None,
+        Action::Send(_, Message::Release(_) | Message::DropCache(_)) => return None,
         Action::Disconnect(NodeId(node)) => format!("disconnect n{node}"),
         Action::Notify(_, Notice::Plan { epoch, sealed, .. }) => {
             let stages = sealed.iter().map(|sealed| match &sealed.output {
