@@ -1,10 +1,10 @@
 //! A loopback proxy that makes a local S3 server answer as a distant one does: late, slowly, and sometimes not at all.
 //!
-//! It shares its cores with what it measures, so a response's body passes through a pipe, which Linux does without
-//! copying. That needs blocking calls, and so two threads for each connection.
+//! It shares its cores with what it measures, so on Linux a response's body passes through a pipe and is never copied.
+//! Each connection has a thread.
 
-use std::io::{self, BufRead, BufReader, ErrorKind, PipeReader, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::io::{self, BufRead, BufReader, ErrorKind, PipeReader, PipeWriter, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -138,15 +138,10 @@ impl Proxy {
     fn connect(&self, client: &TcpStream) -> io::Result<()> {
         let server = TcpStream::connect(self.upstream)?;
         client.set_nodelay(true).and(server.set_nodelay(true))?;
-        let ((responses, mut pipe), mut source) = (io::pipe()?, server.try_clone()?);
-        thread::spawn(move || io::copy(&mut source, &mut pipe));
-        let mut link = Link { requests: BufReader::new(client), responses: BufReader::new(responses), server: &server };
-        let ended = loop {
-            if let Err(error) = self.exchange(&mut link) {
-                break error;
-            }
-        };
-        server.shutdown(Shutdown::Both).and(Err(ended))
+        let mut link = Link { requests: BufReader::new(client), responses: BufReader::new(&server), pipe: io::pipe()? };
+        loop {
+            self.exchange(&mut link)?;
+        }
     }
 
     /// One request and its response.
@@ -165,33 +160,34 @@ impl Proxy {
             let response = format!("HTTP/1.1 503 Slow Down\r\nContent-Length: {}\r\n\r\n{body}", SLOW_DOWN.len());
             return client.write_all(response.as_bytes());
         }
-        link.server.write_all(request.0.as_bytes())?;
-        pass(&mut link.requests, length, &mut link.server)?;
+        let mut server = *link.responses.get_ref();
+        server.write_all(request.0.as_bytes())?;
+        pass(&mut link.requests, length, &mut server)?;
 
         let response = Head::read(&mut link.responses)?;
         sleep_until(due);
         due = due.max(Instant::now());
         client.write_all(response.0.as_bytes())?;
-        let mut deliver = |responses: &mut BufReader<PipeReader>, length: u64| {
+        let mut deliver = |link: &mut Link, length: u64| {
             let mut left = if fate == Fate::Break { length / 2 } else { length };
             while left > 0 {
                 let piece = left.min(PIECE_BYTES);
                 due += Duration::from_secs_f64(piece as f64 / bandwidth.0 as f64);
                 sleep_until(due);
-                pass(responses, piece, &mut &*client)?;
+                link.relay(piece)?;
                 left -= piece;
             }
             if fate == Fate::Break { Err(io::Error::from(ErrorKind::ConnectionAborted)) } else { Ok(()) }
         };
         if is_head || response.header("transfer-encoding").is_none() {
-            return deliver(&mut link.responses, response.length().filter(|_| !is_head).unwrap_or(0));
+            return deliver(link, response.length().filter(|_| !is_head).unwrap_or(0));
         }
         loop {
             let mut line = String::new();
             link.responses.read_line(&mut line)?;
             let length = u64::from_str_radix(line.trim(), 16).map_err(io::Error::other)?;
-            link.requests.get_mut().write_all(line.as_bytes())?;
-            deliver(&mut link.responses, length + "\r\n".len() as u64)?;
+            client.write_all(line.as_bytes())?;
+            deliver(link, length + "\r\n".len() as u64)?;
             if length == 0 {
                 return Ok(());
             }
@@ -201,8 +197,39 @@ impl Proxy {
 
 struct Link<'a> {
     requests: BufReader<&'a TcpStream>,
-    responses: BufReader<PipeReader>,
-    server: &'a TcpStream,
+    responses: BufReader<&'a TcpStream>,
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+    pipe: (PipeReader, PipeWriter),
+}
+
+impl Link<'_> {
+    /// Passes on this much of a response.
+    #[cfg(target_os = "linux")]
+    fn relay(&mut self, length: u64) -> io::Result<()> {
+        use rustix::pipe::{SpliceFlags, splice};
+
+        let (mut client, server) = (*self.requests.get_ref(), *self.responses.get_ref());
+        let buffered = self.responses.buffer().len().min(length as usize);
+        client.write_all(&self.responses.buffer()[..buffered])?;
+        self.responses.consume(buffered);
+        let mut left = length as usize - buffered;
+        while left > 0 {
+            let mut held = splice(server, None, &self.pipe.1, None, left, SpliceFlags::empty())?;
+            if held == 0 {
+                return Err(ErrorKind::UnexpectedEof.into());
+            }
+            left -= held;
+            while held > 0 {
+                held -= splice(&self.pipe.0, None, client, None, held, SpliceFlags::empty())?;
+            }
+        }
+        Ok(())
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    fn relay(&mut self, length: u64) -> io::Result<()> {
+        pass(&mut self.responses, length, self.requests.get_mut())
+    }
 }
 
 /// A request or response up to its body.

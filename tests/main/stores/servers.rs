@@ -9,7 +9,7 @@ use object_store::ObjectStoreExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::harness::{Process, ReservedPort, Sandbox, eventually};
+use crate::harness::{Process, ReservedPort, Sandbox, eventually, in_time};
 
 pub const S3_USER: &str = "hush-user";
 pub const S3_PASSWORD: &str = "hush-password";
@@ -66,7 +66,7 @@ impl Server {
 
     pub async fn put(&self, url: &str, bytes: impl Into<Vec<u8>>) {
         let (objects, key) = self.storage.locate(url).unwrap();
-        objects.put(&key, bytes.into().into()).await.unwrap();
+        in_time(url, objects.put(&key, bytes.into().into())).await.unwrap();
     }
 
     pub async fn delete(&self, url: &str) {
