@@ -1,6 +1,7 @@
 """What the benchmarks share: Collet's processes, sessions on them, and the queries."""
 
 import contextlib
+import os
 import re
 import subprocess
 import tempfile
@@ -32,13 +33,17 @@ class Node:
         [kib] = re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())
         return int(kib) / 1024
 
+    def cpu_seconds(self) -> float:
+        user, system = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
 
 @contextlib.contextmanager
 def launch(collet: str, *flags: str, listen: str = "127.0.0.1:0") -> Iterator[Node]:
     """Starts a server and waits until it listens. It is killed afterwards, since a frozen one heeds nothing else."""
     with tempfile.TemporaryDirectory(prefix="collet-bench-") as folder, open(f"{folder}/log", "wb") as log:
         command = [collet, *flags, "--listen", listen]
-        spill = [] if flags[0] == "coordinator" else ["--spill-dir", folder]
+        spill = [] if flags[0] in ("coordinator", "tpch") else ["--spill-dir", folder]
         with subprocess.Popen(command + spill, stderr=log) as process:
             try:
                 while not (found := re.search(r"listening on (\S+:\d+)\s", text := Path(log.name).read_text())):
@@ -84,3 +89,9 @@ def queries(folder: Path, session: Session) -> dict[str, str]:
         suppliers = session.value("SELECT count(*) FROM supplier")
         texts = {name: text.replace("{q11_fraction}", f"{1 / suppliers:.10f}") for name, text in texts.items()}
     return texts
+
+
+def comparable(rows: Rows) -> Rows:
+    """The order of tied rows, and the last digits of a float, depend on how the work was divided."""
+    rounded = (tuple(f"{value:.9g}" if isinstance(value, float) else value for value in row) for row in rows)
+    return sorted(rounded, key=repr)

@@ -21,7 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from adbc_driver_flightsql import dbapi
-from common import TPCH, Node, Rows, Session, launch, queries
+from common import TPCH, Node, Rows, Session, comparable, launch, queries
 
 PERIOD_MICROS = 20_000
 HEALTHY_CORES = 0.5
@@ -88,12 +88,6 @@ class Workload:
             if total > give_up:
                 break
         return total
-
-
-def comparable(rows: Rows) -> Rows:
-    """The order of tied rows, and the last digits of a float, depend on how the work was divided."""
-    rounded = (tuple(f"{value:.9g}" if isinstance(value, float) else value for value in row) for row in rows)
-    return sorted(rounded, key=repr)
 
 
 class Cluster(contextlib.ExitStack):

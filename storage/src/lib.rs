@@ -37,9 +37,9 @@ mod write;
 
 use std::sync::Arc;
 
+use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::TaskContext;
 use futures::stream::BoxStream;
-use datafusion::common::{DataFusionError, Result};
 use object_store::ObjectStore;
 use object_store::path::Path;
 
@@ -51,11 +51,8 @@ use crate::data_cache::DataCache;
 pub use crate::definition::TableDefinition;
 pub use crate::location::absolute;
 pub use crate::read::ReadRequest;
-<<<<<<< HEAD
 pub use crate::rows::{RowMask, Rows};
-=======
 pub use crate::secrets::may_hold_secret;
->>>>>>> 9acc274 (Test the stores against MinIO, Azurite and a mock)
 pub use crate::snapshot::{Selection, Snapshot};
 use crate::store::Store;
 pub use crate::store::{Environment, StoreOptions, Unavailable};
