@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use datafusion::common::{Result, plan_datafusion_err, plan_err};
+use futures::future::try_join_all;
 use glob::Pattern;
 use itertools::Itertools;
 
@@ -24,8 +25,9 @@ pub struct Listed {
 /// The visible, non-empty files of each location in turn, in order of path.
 pub async fn list(store: &Store, logs: &Logs, locations: &[String]) -> Result<Walked> {
     let (mut all, mut recorded, began) = (Vec::new(), None, Instant::now());
-    for location in locations {
-        let found = match store.entry(location).await? {
+    let entries = try_join_all(locations.iter().map(|location| store.entry(location))).await?;
+    for (location, entry) in locations.iter().zip(entries) {
+        let found = match entry {
             Entry::File(file) => vec![Listed { file, folders: String::new() }],
             Entry::Folder => {
                 let walked = walk_committed(store, logs, began, location, &Glob::default()).await?;

@@ -63,7 +63,9 @@ impl Clients {
                 RetryConfig { backoff: BACKOFF, max_retries: MOST_RETRIES, retry_timeout: options.retry_time() };
             let objects = build(remote, &settings, retry, Transport::new(Arc::clone(&self.network), &settings))
                 .map_err(|cause| {
-                    plan_datafusion_err!("cannot use {}: {}", remote.root, secrets::hide(&cause.to_string(), &secrets))
+                    let cause = secrets::hide(&cause.to_string(), &secrets);
+                    // What a parser quotes is a part of a key.
+                    plan_datafusion_err!("cannot use {}: {}", remote.root, cause.split('"').next().unwrap_or_default())
                 })?;
             // The same in every process, so that a restarted coordinator recognises its stages.
             let identity = BuildHasherDefault::<DefaultHasher>::default().hash_one(&key);

@@ -85,14 +85,15 @@ async fn every_query_sees_the_bucket_as_it_is_then() {
     let file = "s3://lake/t/y=a b/m=1/1.csv";
     let table = storage.open(&TableDefinition::from_path(file).unwrap()).await.unwrap();
     let splits = encode_splits(&table.splits(&[0], None).unwrap());
-    let request = ReadRequest { layout: table.layout(), splits, columns: vec![0], predicate: None };
+    let request = ReadRequest { layout: table.layout(), splits, columns: vec![0] };
     let error = async || {
         storage
             .read(request.clone(), Default::default())
             .unwrap()
             .try_collect::<Vec<_>>()
             .await
-            .unwrap_err()
+            .err()
+            .unwrap()
             .to_string()
     };
     minio.put(file, "k\n3\n").await;
