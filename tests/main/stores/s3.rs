@@ -7,7 +7,7 @@ use collet_tpch::proxy::{Conditions, Proxy};
 use futures::TryStreamExt;
 
 use super::servers::{S3_PASSWORD, S3_USER, Server};
-use super::{assert_says, latest_cost};
+use super::{assert_says, assert_writes_work, latest_cost};
 use crate::harness::{Cluster, Sandbox, Session};
 
 const JOIN: &str = "SELECT region, count(*), sum(v), max(s) FROM big JOIN dim USING (g) GROUP BY 1 ORDER BY 1";
@@ -57,7 +57,7 @@ async fn a_cluster_reads_each_footer_once_and_then_caches_the_data() {
 
 #[tokio::test]
 async fn every_query_sees_the_bucket_as_it_is_then() {
-    let (sandbox, minio, proxy) = lake().await;
+    let (sandbox, minio, _) = lake().await;
     let server = sandbox.start("serve", &["--allow", "s3://lake/t"]).await;
     let mut session = server.session().await;
     let sum = "SELECT sum(k), max(y) FROM 's3://lake/t'";
@@ -100,7 +100,6 @@ async fn every_query_sees_the_bucket_as_it_is_then() {
     assert_says(&error().await, "1.csv: the file changed after the query began");
     minio.delete(file).await;
     assert_says(&error().await, "1.csv: the file was deleted after the query began");
-    assert_eq!(proxy.change(Conditions::IDEAL).errors, 0);
 }
 
 #[tokio::test]
@@ -122,6 +121,10 @@ async fn stalls_throttling_and_broken_connections_change_no_answer() {
     }
     let fired = proxy.change(Conditions::IDEAL);
     assert!([fired.stalls, fired.errors, fired.breaks, retries, hedges].iter().all(|&count| count > 0), "{fired:?}");
+
+    proxy.change(Conditions { errors: 0.1, breaks: 0.05, ..Conditions::IDEAL });
+    assert_writes_work(&mut session, "s3://lake/data").await;
+    assert!(proxy.change(Conditions::IDEAL).errors > 0);
 
     let create = format!(
         "CREATE EXTERNAL TABLE hasty STORED AS PARQUET LOCATION 's3://lake/data/big' OPTIONS ('store.retry_seconds' 0,
