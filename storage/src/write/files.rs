@@ -111,8 +111,12 @@ impl Files {
     }
 
     pub async fn exists(&self, path: &str) -> Result<bool> {
+        Ok(self.size(path).await?.is_some())
+    }
+
+    pub async fn size(&self, path: &str) -> Result<Option<u64>> {
         let (objects, key) = self.locate(path)?;
-        Ok(self.ask("read", path, optional(objects.head(&key))).await?.is_some())
+        Ok(self.ask("read", path, optional(objects.head(&key))).await?.map(|file| file.size))
     }
 
     /// A missing folder is empty.

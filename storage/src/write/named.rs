@@ -1,5 +1,7 @@
 //! A write to one named file. Tasks encode its parts in parallel, and they are joined here without being decoded.
 
+use std::ops::Range;
+
 use bytes::{Buf, Bytes};
 use datafusion::common::{Result, exec_err, plan_err};
 use parquet::column::writer::ColumnCloseResult;
@@ -51,8 +53,7 @@ pub async fn join_parts(write: &Write, shape: &Shape, parts: &[Staged]) -> Resul
     } else {
         upload.push(Encoder::new(&shape.encoding, &schema)?.finish().await?).await?;
         for part in parts {
-            for start in (0..part.bytes).step_by(COPY_BYTES as usize) {
-                let range = start..part.bytes.min(start + COPY_BYTES);
+            for range in ranges(part.bytes) {
                 upload.push(files.range(&staging.file(&part.name), range).await?).await?;
             }
         }
@@ -66,7 +67,12 @@ pub async fn commit(write: &Write, joined: &str) -> Result<()> {
     let (files, staging, path) = (write.files(), &write.staging, &write.target.log.folder);
     match write.target.mode {
         Mode::Replace if !files.rename(joined, path).await? => return exec_err!("{joined} was written, but is gone"),
-        Mode::Create if !files.copy_if_new(joined, path).await? => return exists(path),
+        Mode::Create => match files.copy_if_new(joined, path).await {
+            Ok(true) => {}
+            // A request that was sent again may have met its own first try.
+            _ if have_same_bytes(files, joined, path).await? => {}
+            outcome => return outcome.and(exists(path)),
+        },
         _ => {}
     }
     let sweep = async {
@@ -79,6 +85,21 @@ pub async fn commit(write: &Write, joined: &str) -> Result<()> {
     _ = sweep.await;
     _ = staging.remove(files).await;
     Ok(())
+}
+
+async fn have_same_bytes(files: &Files, one: &str, other: &str) -> Result<bool> {
+    let size = files.size(one).await?;
+    let Some(size) = files.size(other).await?.filter(|&other| size == Some(other)) else { return Ok(false) };
+    for range in ranges(size) {
+        if files.range(one, range.clone()).await? != files.range(other, range).await? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn ranges(size: u64) -> impl Iterator<Item = Range<u64>> {
+    (0..size).step_by(COPY_BYTES as usize).map(move |start| start..size.min(start + COPY_BYTES))
 }
 
 async fn footer(files: &Files, path: &str, size: u64) -> Result<ParquetMetaData> {

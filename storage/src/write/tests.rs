@@ -275,6 +275,24 @@ fn a_put_that_meets_its_own_manifest_has_committed() {
 }
 
 #[test]
+fn a_named_file_that_appears_meanwhile_is_kept_and_fails_the_write_unless_it_is_the_same() {
+    run(async {
+        for (theirs, is_same) in [("id,k\n1,1\n", true), ("id,k\n2,2\n", false)] {
+            let (parent, stem) = new_folder();
+            let path = format!("{stem}.csv");
+            let target = storage().copy_target(&path, Clauses::default()).await.unwrap();
+            let write = target.write(batch(0..0).schema().fields()).unwrap();
+            fs::write(&path, theirs).unwrap();
+            let sink = write.sink();
+            let reports = stream::once(async move { attempt(&sink, vec![batch(1..2)], &TaskContext::default()).await });
+            let reports = Box::pin(RecordBatchStreamAdapter::new(Staged::schema(), reports));
+            assert_eq!(write.run(reports, CancellationToken::new()).await.is_ok(), is_same);
+            assert_eq!((fs::read_to_string(&path).unwrap().as_str(), tree(parent.path()).len()), (theirs, 1));
+        }
+    });
+}
+
+#[test]
 fn a_writer_that_was_taken_for_dead_cannot_commit() {
     run(async {
         let (_parent, folder) = new_folder();
