@@ -6,7 +6,7 @@ mod guards;
 mod mock;
 mod others;
 mod s3;
-mod servers;
+pub mod servers;
 
 use crate::harness::Session;
 

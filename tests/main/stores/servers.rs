@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use collet_storage::{Access, Config, Environment, Storage};
 use collet_tpch::proxy::{Conditions, Proxy};
+use futures::TryStreamExt;
 use object_store::ObjectStoreExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -72,6 +73,11 @@ impl Server {
     pub async fn delete(&self, url: &str) {
         let (objects, key) = self.storage.locate(url).unwrap();
         objects.delete(&key).await.unwrap();
+    }
+
+    pub async fn keys(&self, url: &str) -> Vec<String> {
+        let (objects, key) = self.storage.locate(url).unwrap();
+        objects.list(Some(&key)).map_ok(|file| file.location.to_string()).try_collect().await.unwrap()
     }
 
     /// Copies a folder of tables.

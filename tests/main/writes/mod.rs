@@ -1,5 +1,6 @@
 //! `COPY`, `CREATE TABLE` and `INSERT`, and what other engines make of their files.
 
+mod buckets;
 mod faults;
 mod files;
 mod statements;
