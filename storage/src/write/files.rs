@@ -19,6 +19,7 @@ use crate::store::{Store, Unavailable};
 pub const REQUESTS_AT_ONCE: usize = 32;
 /// What object stores allow in a key.
 const LONGEST_PATH: usize = 1024;
+const COMPARED_BYTES: u64 = 8 << 20;
 
 #[derive(Clone)]
 pub struct Files {
@@ -136,10 +137,31 @@ impl Files {
         Ok(self.ask("write", to, optional(objects.rename(&from, &key))).await?.is_some())
     }
 
-    /// Gives false, and changes nothing, if there is a `to`.
+    /// Gives false, and changes nothing, if there is a `to` that this did not make.
     pub async fn copy_if_new(&self, from: &str, to: &str) -> Result<bool> {
-        let ((objects, from), (_, key)) = (self.locate(from)?, self.locate(to)?);
-        self.ask("write", to, if_new(objects.copy_if_not_exists(&from, &key))).await
+        let ((objects, source), (_, key)) = (self.locate(from)?, self.locate(to)?);
+        let is_new = self.ask("write", to, if_new(objects.copy_if_not_exists(&source, &key))).await?;
+        // A request whose answer was lost is sent again, and then finds its own copy.
+        Ok(is_new || (!self.is_local(to) && self.are_equal(from, to).await?))
+    }
+
+    async fn are_equal(&self, a: &str, b: &str) -> Result<bool> {
+        let size = async |path| {
+            let (objects, key) = self.locate(path)?;
+            Ok::<_, DataFusionError>(self.ask("read", path, objects.head(&key)).await?.size)
+        };
+        let (length, other) = futures::try_join!(size(a), size(b))?;
+        if length != other {
+            return Ok(false);
+        }
+        for start in (0..length).step_by(COMPARED_BYTES as usize) {
+            let range = start..length.min(start + COMPARED_BYTES);
+            let (part, other) = futures::try_join!(self.range(a, range.clone()), self.range(b, range))?;
+            if part != other {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// The paths are in one store, and need not exist.

@@ -31,20 +31,6 @@ async fn latest_cost(session: &mut Session) -> Cost {
     Cost { requests, bytes, retries, hedges, cache_hits }
 }
 
-/// Creates, adds to, replaces and drops a table in the bucket that is the server's `--data`, at `url`.
-async fn assert_writes_work(session: &mut Session, url: &str) {
-    session.rows("CREATE TABLE made PARTITIONED BY (g) AS SELECT id, g FROM big WHERE g < 2 AND id < 300").await;
-    session.rows("INSERT INTO made SELECT id, g FROM big WHERE g < 2 AND id >= 300").await;
-    let totals = |table: &str| format!("SELECT count(*), sum(id), sum(g) FROM {table}");
-    assert_eq!(session.text(&totals("made")).await, session.text(&totals("big WHERE g < 2")).await);
-    session.rows("CREATE OR REPLACE TABLE made AS SELECT 7 id, 1 g").await;
-    session.rows(&format!("COPY made TO '{url}/made.csv'")).await;
-    assert_eq!(session.text(&totals(&format!("'{url}/made.csv'"))).await, "1 7 1");
-    assert_says(&session.error(&format!("COPY made TO '{url}/made.csv'")).await, "made.csv");
-    session.rows("DROP TABLE made").await;
-    session.error(&totals(&format!("'{url}/made'"))).await;
-}
-
 #[track_caller]
 fn assert_says(message: &str, expected: &str) {
     assert!(message.contains(expected), "expected {expected:?} in {message:?}");

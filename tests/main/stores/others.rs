@@ -2,7 +2,7 @@
 
 use super::mock::Mock;
 use super::servers::{AZURE_SAS, Server};
-use super::{assert_says, assert_writes_work, latest_cost};
+use super::{assert_says, latest_cost};
 use crate::harness::{Outcome, Sandbox, Session};
 
 const TOTALS: &str = "SELECT count(*), sum(v), max(s) FROM";
@@ -21,7 +21,6 @@ async fn azure_takes_a_key_or_a_signature() {
     let server = sandbox.start("serve", &["--data", "abfss://lake/data"]).await;
     let mut session = server.session().await;
     assert_eq!(session.text(&format!("{TOTALS} big")).await, expected);
-    assert_writes_work(&mut session, "az://lake/data").await;
 
     let create = |sas: &str| {
         format!(

@@ -7,7 +7,7 @@ use collet_tpch::proxy::{Conditions, Proxy};
 use futures::TryStreamExt;
 
 use super::servers::{S3_PASSWORD, S3_USER, Server};
-use super::{assert_says, assert_writes_work, latest_cost};
+use super::{assert_says, latest_cost};
 use crate::harness::{Cluster, Sandbox, Session};
 
 const JOIN: &str = "SELECT region, count(*), sum(v), max(s) FROM big JOIN dim USING (g) GROUP BY 1 ORDER BY 1";
@@ -100,6 +100,20 @@ async fn every_query_sees_the_bucket_as_it_is_then() {
     assert_says(&error().await, "1.csv: the file changed after the query began");
     minio.delete(file).await;
     assert_says(&error().await, "1.csv: the file was deleted after the query began");
+}
+
+/// Creates, adds to, replaces and drops a table in the bucket that is the server's `--data`, at `url`.
+async fn assert_writes_work(session: &mut Session, url: &str) {
+    session.rows("CREATE TABLE made PARTITIONED BY (g) AS SELECT id, g FROM big WHERE g < 2 AND id < 300").await;
+    session.rows("INSERT INTO made SELECT id, g FROM big WHERE g < 2 AND id >= 300").await;
+    let totals = |table: &str| format!("SELECT count(*), sum(id), sum(g) FROM {table}");
+    assert_eq!(session.text(&totals("made")).await, session.text(&totals("big WHERE g < 2")).await);
+    session.rows("CREATE OR REPLACE TABLE made AS SELECT 7 id, 1 g").await;
+    session.rows(&format!("COPY made TO '{url}/made.csv'")).await;
+    assert_eq!(session.text(&totals(&format!("'{url}/made.csv'"))).await, "1 7 1");
+    assert_says(&session.error(&format!("COPY made TO '{url}/made.csv'")).await, "made.csv");
+    session.rows("DROP TABLE made").await;
+    session.error(&totals(&format!("'{url}/made'"))).await;
 }
 
 #[tokio::test]
