@@ -150,7 +150,8 @@ async fn receive(
         Vec::with_capacity(length.filter(|_| request.method() != "HEAD").unwrap_or(0).min(MOST_RESPONSE_BYTES));
     let mut chunks = body.bytes_stream();
     while let Some(chunk) = chunks.next().await {
-        let chunk = chunk.map_err(|cause| HttpError::new(HttpErrorKind::Interrupted, cause))?;
+        // The kind of a connection that closes before its response, which is retried whatever the method.
+        let chunk = chunk.map_err(|cause| HttpError::new(HttpErrorKind::Request, cause))?;
         meter.count(|cost| cost.bytes += chunk.len() as u64);
         if bytes.len() + chunk.len() > MOST_RESPONSE_BYTES {
             return Err(failure(HttpErrorKind::InvalidRequest, "the response is larger than 256 MiB"));
