@@ -10,6 +10,7 @@ mod codec;
 mod integers;
 mod join;
 mod key_set;
+mod leaders;
 mod operator;
 mod program;
 mod ranges;
@@ -21,6 +22,7 @@ mod write;
 
 pub use codec::{encode_expr, encode_schema};
 pub use join::{Join, Sharing, emits_build_rows};
+pub use leaders::Leaders;
 pub use operator::{Claim, Concat, Operator, Store};
 pub use program::{Destination, Program};
 pub use ranges::Ranges;

@@ -20,7 +20,7 @@ use futures::StreamExt;
 
 use crate::shared::reserve;
 use crate::task::{Batches, Task};
-use crate::{Join, Read, conform};
+use crate::{Join, Leaders, Read, conform};
 
 #[derive(Clone, PartialEq, prost::Oneof)]
 pub enum Operator {
@@ -34,6 +34,8 @@ pub enum Operator {
     Claim(Claim),
     #[prost(message, tag = "5")]
     Store(Store),
+    #[prost(message, tag = "8")]
+    Leaders(Leaders),
 }
 
 impl Operator {
@@ -137,6 +139,7 @@ impl ExecutionPlan for OperatorExec {
             Operator::Concat(_) => "Concat",
             Operator::Claim(_) => "Claim",
             Operator::Store(_) => "Store",
+            Operator::Leaders(_) => "Leaders",
         }
     }
 
@@ -165,6 +168,7 @@ impl ExecutionPlan for OperatorExec {
             Operator::Join(join) => join.execute(&self.inputs[0], &self.inputs[1], self.schema(), context),
             Operator::Claim(claim) => claim.execute(&self.inputs[0], context),
             Operator::Store(store) => store.execute(&self.inputs[0], context),
+            Operator::Leaders(leaders) => leaders.execute(&self.inputs[0], context),
             Operator::Concat(_) => Ok(concat(self.inputs.clone(), self.schema(), context)),
         }?;
         // A task can be cancelled only when it yields, and input in memory never makes it wait.

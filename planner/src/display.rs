@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use itertools::Itertools;
 
-use crate::plan::{Aggregate, Join, Node, Phase, Plan, Read, Source, names};
+use crate::plan::{Aggregate, Join, Leaders, Node, Phase, Plan, Read, Source, names};
 use crate::rules::Rule;
 
 /// A line is cut here, since a list of values can be as long as the query.
@@ -28,6 +28,7 @@ pub(crate) fn describe(plan: &Plan) -> Vec<String> {
 fn reasons(node: &Node) -> Vec<String> {
     match node {
         Node::Join(Join { placed: Some((_, reason)), .. }) => vec![reason.clone()],
+        Node::Leaders(leaders) => vec![format!("{}: no rank after {} is wanted", Rule::WindowLeaders, leaders.places)],
         Node::Read(read) => {
             let reasons = read.key_filters.iter().map(|filter| {
                 let (source, rows) = (filter.source.id, filter.source.output.rows);
@@ -56,6 +57,9 @@ impl Display for Node {
             Self::Limit { skip, fetch } => {
                 write!(f, "Limit {}", fetch.map_or("all".into(), |fetch| fetch.to_string()))?;
                 if *skip > 0 { write!(f, " offset {skip}") } else { Ok(()) }
+            }
+            Self::Leaders(Leaders { partition, order, .. }) => {
+                write!(f, "Leaders of [{}] by {order}", partition.iter().format(", "))
             }
             Self::Union(_) => f.write_str("Union"),
             Self::Library(library) => library.plan.display().fmt(f),

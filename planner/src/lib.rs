@@ -6,6 +6,7 @@
 mod assemble;
 mod display;
 mod estimate;
+mod exprs;
 mod import;
 mod library;
 mod lower;

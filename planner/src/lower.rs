@@ -32,7 +32,8 @@ use itertools::Itertools;
 
 use crate::library::{Slot, plan_over};
 use crate::plan::{
-    Aggregate, Join, KeyFilter, Library, Node, Phase, Plan, Read, Source, Strategy, column, columns_in, names, position,
+    Aggregate, Join, KeyFilter, Leaders, Library, Node, Phase, Plan, Read, Source, Strategy, column, columns_in, names,
+    position,
 };
 
 pub(crate) type Exec = Arc<dyn ExecutionPlan>;
@@ -83,6 +84,7 @@ impl Lowering {
                 Operator::Concat(operators::Concat { id: plan.id }).into_plan(schema, branches)
             }
             Node::Library(library) => self.library(library, inputs)?,
+            Node::Leaders(leaders) => self.leaders(leaders, input())?,
         };
         select(exec, &names(&plan.columns))
     }
@@ -216,6 +218,19 @@ impl Lowering {
             columns,
         };
         Ok(Operator::Join(operator).into_plan(schema_of(fields), inputs))
+    }
+
+    fn leaders(&self, leaders: &Leaders, input: Exec) -> Result<Exec> {
+        let schema = input.schema();
+        let operator = operators::Leaders {
+            partition: leaders.partition.iter().map(|key| self.encode(key, schema.fields())).try_collect()?,
+            order: self.encode(&leaders.order.expr, schema.fields())?,
+            descending: !leaders.order.asc,
+            nulls_first: leaders.order.nulls_first,
+            places: leaders.places,
+            dense: leaders.dense,
+        };
+        Ok(Operator::Leaders(operator).into_plan(schema, vec![input]))
     }
 
     fn library(&self, library: &Library, inputs: Vec<Exec>) -> Result<Exec> {

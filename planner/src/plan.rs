@@ -45,6 +45,8 @@ pub(crate) enum Node {
     /// Each column, and its name in each branch.
     Union(Vec<(FieldRef, Vec<String>)>),
     Library(Library),
+    /// Only in a stage, below a window that has [`Library::leaders`].
+    Leaders(Leaders),
 }
 
 #[derive(Clone)]
@@ -124,6 +126,8 @@ pub(crate) struct Aggregate {
     pub sets: Option<Expr>,
     pub values: Vec<(FieldRef, Expr)>,
     pub phase: Phase,
+    /// It is one half of an aggregate that a rule has split, and is not to be split again.
+    pub is_split: bool,
 }
 
 #[derive(Clone)]
@@ -144,6 +148,17 @@ pub(crate) struct Library {
     pub input_columns: Vec<Vec<String>>,
     pub fields: Vec<FieldRef>,
     pub needs: Needs,
+    /// For a window, the only rows of its input that matter.
+    pub leaders: Option<Leaders>,
+}
+
+/// The rows that may rank in the first `places` of their partition, going by the first sort key.
+#[derive(Clone)]
+pub(crate) struct Leaders {
+    pub partition: Vec<Expr>,
+    pub order: SortExpr,
+    pub places: u32,
+    pub dense: bool,
 }
 
 /// Which rows of its first input a library operator must see together. It needs the whole of any other input.
@@ -163,7 +178,7 @@ impl Plan {
         let added = |added: &[(FieldRef, Expr)]| added.iter().map(|(field, _)| Arc::clone(field)).collect::<Vec<_>>();
         let columns = match &node {
             Node::Read(read) => read.fields.to_vec(),
-            Node::Filter(_) | Node::Sort { .. } | Node::Limit { .. } => of(0).collect(),
+            Node::Filter(_) | Node::Sort { .. } | Node::Limit { .. } | Node::Leaders(_) => of(0).collect(),
             Node::Compute(computed) => of(0).chain(added(computed)).collect(),
             Node::Join(join) => (0..2).filter(|&side| join.emits(side)).flat_map(of).chain(join.mark.clone()).collect(),
             Node::Aggregate(aggregate) => aggregate.keys.iter().cloned().chain(added(&aggregate.values)).collect(),
@@ -267,7 +282,22 @@ impl Join {
     }
 }
 
+impl Aggregate {
+    pub fn new(keys: Vec<FieldRef>, values: Vec<(FieldRef, Expr)>) -> Self {
+        Self { keys, sets: None, values, phase: Phase::Whole, is_split: false }
+    }
+}
+
 impl Read {
+    /// A copy that will work out for itself which parts of a table to visit.
+    pub fn afresh(&self) -> Self {
+        let mut read = self.clone();
+        if let Source::Table { splits, .. } = &mut read.source {
+            *splits = Arc::default();
+        }
+        read
+    }
+
     pub fn new(source: Source, fields: Arc<[FieldRef]>, base: Estimate) -> Self {
         Self {
             source,

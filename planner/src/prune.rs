@@ -40,6 +40,7 @@ fn used_by<'a>(node: &'a Node, index: usize, input: &'a Plan) -> BTreeSet<&'a st
             used
         }
         Node::Sort { keys, .. } => columns_in(keys.iter().map(|key| &key.expr)),
+        Node::Leaders(leaders) => columns_in(leaders.partition.iter().chain([&leaders.order.expr])),
         Node::Union(fields) => fields.iter().map(|(_, names)| names[index].as_str()).collect(),
         Node::Library(library) => library.input_columns[index].iter().map(String::as_str).collect(),
     }

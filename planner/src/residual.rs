@@ -13,12 +13,12 @@ use itertools::Itertools;
 
 use crate::assemble::Assembler;
 use crate::estimate::{ColumnEstimate, Estimate};
-use crate::import::{Names, Purpose, Subplan, import, scalar_name};
+use crate::import::{Names, Purpose, Subplan, import, large_bytes, scalar_name};
 use crate::lower::Lowering;
 use crate::place::{Caution, Cut, Placer, SCOUT_RATIO, Sizing};
 use crate::plan::{Aggregate, Node, Phase, Plan, PlanRef, Read, Sample, Source, position};
 use crate::prune::prune;
-use crate::rules::{Rule, empty_stage, join_order, join_strategy, key_filters};
+use crate::rules::{Rule, early_aggregate, empty_stage, join_order, join_strategy, key_filters};
 use crate::settings::{self, JoinOrder, Settings};
 use crate::stage::{Cluster, Exchange, Finished, Output, Stage};
 
@@ -28,6 +28,7 @@ const WAVE_RATIO: u64 = 4;
 pub struct Planner {
     settings: Settings,
     lowering: Lowering,
+    names: Names,
     options: BTreeMap<String, String>,
     /// A subplan's residual is gone once its last stage has been cut.
     subplans: Vec<Subplan>,
@@ -64,8 +65,10 @@ impl Planner {
     pub fn new(plan: &LogicalPlan, mut state: SessionState) -> Result<Self> {
         let (settings, options) = (Settings::of(&state), settings::for_executors(state.config_options()));
         settings::pin(&mut state);
+        let mut names = Names::default();
         Ok(Self {
-            subplans: import(plan, &settings, &mut Names::default())?,
+            subplans: import(plan, &settings, &mut names)?,
+            names,
             caution: Caution::None,
             lowering: Lowering { state, scalars: HashMap::new(), may_spill: settings.allows(Rule::MemoryFallback) },
             settings,
@@ -101,14 +104,14 @@ impl Planner {
         };
         let mut stages = Vec::new();
         for index in 0..self.subplans.len() {
-            let Subplan { plan, purpose, needs, reason, .. } = &mut self.subplans[index];
+            let Subplan { plan, purpose, needs, reasons, .. } = &mut self.subplans[index];
             let exchange = match purpose {
                 Purpose::Scalar => Exchange::Scalar,
                 Purpose::Shared => Exchange::Broadcast,
                 Purpose::Result => Exchange::Result,
             };
             let Some(plan) = plan.take_if(|_| needs.is_subset(&self.finished_subplans)) else { continue };
-            self.decisions.extend(reason.take());
+            self.decisions.append(reasons);
             let plan = self.improve(index, &plan, cluster)?;
             let cuts = Placer::new(&self.settings, cluster, &self.lowering, self.caution).cuts(&plan, exchange)?;
             let mut residual = Some(Arc::clone(&plan));
@@ -146,6 +149,14 @@ impl Planner {
                 plan = prune(&reordered, &wanted);
             }
             self.decisions.extend(changes.into_iter().map(|change| format!("{rule}: {change}")));
+        }
+        if self.settings.allows(Rule::EarlyAggregate) {
+            let mut changes = Vec::new();
+            let split = early_aggregate::push(&plan, &mut self.names, large_bytes(&self.settings), &mut changes)?;
+            if !changes.is_empty() {
+                plan = prune(&split, &wanted);
+            }
+            self.decisions.extend(changes.into_iter().map(|change| format!("{}: {change}", Rule::EarlyAggregate)));
         }
         Ok(plan)
     }

@@ -125,6 +125,11 @@ impl Table {
         self.layout.encode()
     }
 
+    /// Whether a column can be read without the others.
+    pub fn is_columnar(&self) -> bool {
+        !self.layout.format.is_text()
+    }
+
     /// One split for each row group or part of a text file that statistics cannot rule out, in file order. Does no I/O.
     pub fn splits(&self, columns: &[usize], predicate: Option<&Arc<dyn PhysicalExpr>>) -> Result<Vec<Split>> {
         self.schema.project(columns)?;

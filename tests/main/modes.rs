@@ -54,7 +54,8 @@ impl Mode {
                 "task_bytes = 1",
                 "broadcast_bytes = 500",
                 "disabled_rules = 'join_order, join_reorder, join_strategy, key_filter, sample, empty_stage, split_skew, \
-                 split_explosion, range_sort, memory_fallback, spread_distinct, shared_subplan, early_limit'",
+                 split_explosion, range_sort, memory_fallback, spread_distinct, shared_subplan, early_limit, top_bound, \
+                 group_once, early_aggregate, window_leaders, window_join'",
             ],
             Self::OneRuleOff => &["task_bytes = 1", "broadcast_bytes = 500"],
             Self::WrittenOrder => &["task_bytes = 600", "join_order = 'written'"],

@@ -6,6 +6,7 @@ mod table;
 use arrow::datatypes::FieldRef;
 use datafusion::common::JoinType;
 use datafusion::logical_expr::{Expr, LogicalPlan};
+use itertools::Itertools;
 
 pub(crate) use self::selectivity::selectivity;
 pub(crate) use self::table::of_table;
@@ -221,6 +222,10 @@ pub(crate) fn of(plan: &Plan) -> Estimate {
             plan.inputs.iter().map(|input| input.estimate().rows).sum()
         }
         Node::Library(library) => library_rows(library, plan),
+        Node::Leaders(leaders) => {
+            let partitions = combinations(leaders.partition.iter().map(|key| known.expr(key)));
+            input_rows.min(partitions * f64::from(leaders.places))
+        }
     };
     // Nothing is believed to be empty, or everything joined with it would look free. Products stay finite.
     let rows = rows.clamp(1.0, 1e30);
@@ -262,9 +267,16 @@ fn join_rows(join: &Join, [left, right]: [f64; 2], known: &mut Known) -> f64 {
     }
 }
 
+/// Columns of one table, which is known by its size, have no more combinations than it has rows.
+fn combinations(columns: impl Iterator<Item = ColumnEstimate>) -> f64 {
+    let columns = columns.sorted_by(|a, b| a.table_rows.total_cmp(&b.table_rows)).collect_vec();
+    let tables = columns.chunk_by(|a, b| a.table_rows == b.table_rows);
+    tables.map(|table| table.iter().map(|column| column.domain).product::<f64>().min(table[0].table_rows)).product()
+}
+
 fn groups(aggregate: &Aggregate, input: &Known) -> f64 {
     let keys = aggregate.keys.iter().filter_map(|key| position(&input.fields, key.name()));
-    let groups = keys.map(|index| input.columns[index].domain).product::<f64>().min(input.rows);
+    let groups = combinations(keys.map(|index| input.columns[index])).min(input.rows);
     match (&aggregate.sets, &aggregate.phase) {
         (Some(_), Phase::Whole | Phase::Partial) => 2.0 * groups,
         _ => groups,

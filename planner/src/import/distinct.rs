@@ -2,21 +2,21 @@
 //!
 //! Left alone, a distinct aggregate's state is the set of its group's values, which one task must merge and cannot
 //! spill. DataFusion avoids that for a lone distinct argument. Here each argument gets a branch that groups by the
-//! keys and the argument, and then by the keys. The branches read one stored copy of the input and are joined.
+//! keys and the argument, and then by the keys. Each branch reads the input, and they are joined.
 
 use std::sync::Arc;
 
 use arrow::datatypes::FieldRef;
 use bytesize::ByteSize;
-use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, NullEquality, Result, ScalarValue, internal_datafusion_err};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{Expr, ExprSchemable, lit, when};
 use itertools::Itertools;
 
 use super::Importer;
+use crate::exprs::substitute;
 use crate::lower::logical_schema;
-use crate::plan::{Aggregate, Join, Node, Phase, Plan, PlanRef, column, columns_in, names, position};
+use crate::plan::{Aggregate, Join, Node, Plan, PlanRef, column, columns_in, position};
 use crate::rules::Rule;
 
 /// Makes -0.0 and 0.0 one value in a distinct aggregate. A grouping takes them for one, and DataFusion's sets do not.
@@ -49,7 +49,7 @@ fn distinct_argument(value: &Expr) -> Option<Expr> {
 }
 
 fn whole(keys: Vec<FieldRef>, values: Vec<(FieldRef, Expr)>, input: PlanRef) -> PlanRef {
-    Plan::new(Node::Aggregate(Aggregate { keys, sets: None, values, phase: Phase::Whole }), vec![input])
+    Plan::new(Node::Aggregate(Aggregate::new(keys, values)), vec![input])
 }
 
 impl Importer<'_> {
@@ -67,16 +67,15 @@ impl Importer<'_> {
         let stored = input.columns.iter().filter(|field| used.contains(field.name().as_str()));
         let stored = stored.unique_by(|field| field.name()).cloned().collect_vec();
         let size = ByteSize(input.estimate().bytes() as u64);
-        let subplan = self.share(input, names(&stored))?;
-        self.subplans[subplan].reason =
-            Some(format!("{}: about {size} of values are to be made distinct", Rule::SpreadDistinct));
+        let kept = self.keep(input, stored)?;
+        self.reasons.push(format!("{}: about {size} of values are to be made distinct", Rule::SpreadDistinct));
 
         let mut joined: Option<(PlanRef, Vec<Expr>)> = None;
         for argument in aggregate.values.iter().map(|(_, value)| distinct_argument(value)).unique() {
             let values = aggregate.values.iter().filter(|(_, value)| distinct_argument(value) == argument);
-            let rows = self.read_subplan(subplan, &stored).plan;
+            let rows = self.reread(&kept)?;
             let (branch, keys) =
-                self.branch(rows, &stored, &aggregate.keys, argument.as_ref(), values.cloned().collect())?;
+                self.branch(rows, &kept.fields, &aggregate.keys, argument.as_ref(), values.cloned().collect())?;
             joined = Some(match joined {
                 None => (branch, keys),
                 Some((earlier, first_keys)) => {
@@ -102,13 +101,7 @@ impl Importer<'_> {
         mut values: Vec<(FieldRef, Expr)>,
     ) -> Result<(PlanRef, Vec<Expr>)> {
         let own = |name: &str| position(stored, name).map(|index| Arc::clone(&rows.columns[index]));
-        let rename = |expr: &Expr| {
-            let renamed = expr.clone().transform(|expr| match expr.try_as_col().and_then(|known| own(&known.name)) {
-                Some(field) => Ok(Transformed::yes(column(field.name()))),
-                None => Ok(Transformed::no(expr)),
-            });
-            renamed.map(|renamed| renamed.data)
-        };
+        let rename = |expr: &Expr| substitute(expr, |name| own(name).map(|field| column(field.name())));
         let keys = keys.iter().filter_map(|key| own(key.name())).collect_vec();
         let key_columns = keys.iter().map(|key| column(key.name())).collect();
         let Some(argument) = argument.map(rename).transpose()? else {

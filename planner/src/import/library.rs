@@ -26,7 +26,7 @@ impl Importer<'_> {
         let fields: Vec<_> = plan.schema().fields().iter().enumerate().map(field).collect();
         let columns = names(&fields);
         let (inputs, input_columns) = inputs.into_iter().map(|input| (input.plan, input.columns)).unzip();
-        let library = Library { plan: Arc::new(detached), input_columns, fields, needs };
+        let library = Library { plan: Arc::new(detached), input_columns, fields, needs, leaders: None };
         Ok(Imported { plan: Plan::new(Node::Library(library), inputs), columns })
     }
 

@@ -4,6 +4,10 @@ mod distinct;
 mod library;
 mod not_in;
 mod repeats;
+mod reread;
+mod sets;
+mod top;
+mod windows;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -22,7 +26,7 @@ use itertools::Itertools;
 
 pub use self::library::work_table;
 use crate::estimate::{Estimate, Known, of_table};
-use crate::plan::{Aggregate, Join, Node, Phase, Plan, PlanRef, Read, Source, column, names};
+use crate::plan::{Aggregate, Join, Node, Plan, PlanRef, Read, Source, column, names};
 use crate::rules::Rule;
 use crate::settings::Settings;
 
@@ -39,8 +43,8 @@ pub(crate) struct Subplan {
     pub purpose: Purpose,
     /// The subplans that must finish before this one can be planned.
     pub needs: BTreeSet<usize>,
-    /// The decision that made it, if a rule did.
-    pub reason: Option<String>,
+    /// What rules decided while it was imported.
+    pub reasons: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,6 +59,11 @@ pub(crate) enum Purpose {
 /// The placeholder for the value of a scalar subplan. SQL cannot spell it, so no user's parameter has this name.
 pub(crate) fn scalar_name(subplan: usize) -> String {
     format!("(subquery {subplan})")
+}
+
+/// An input above this size is worth a few more stages, to do less work on it or keep it out of one task's memory.
+pub(crate) fn large_bytes(settings: &Settings) -> f64 {
+    if settings.task_bytes > 0 { settings.task_bytes as f64 } else { LARGE_BYTES }
 }
 
 /// Hands out column names that are unique within a query.
@@ -93,6 +102,7 @@ pub(crate) fn import(plan: &LogicalPlan, settings: &Settings, names: &mut Names)
         settings,
         subplans: Vec::new(),
         needs: BTreeSet::new(),
+        reasons: Vec::new(),
         repeated,
         known: HashMap::new(),
         ctes: HashMap::new(),
@@ -105,8 +115,9 @@ struct Importer<'a> {
     names: &'a mut Names,
     settings: &'a Settings,
     subplans: Vec<Subplan>,
-    /// Those of the subplan that is being imported.
+    /// These two are those of the subplan that is being imported.
     needs: BTreeSet<usize>,
+    reasons: Vec<String>,
     repeated: HashSet<LogicalPlan>,
     /// The subplan made for each repeated plan so far.
     known: HashMap<LogicalPlan, usize>,
@@ -131,9 +142,8 @@ impl Imported {
 }
 
 impl Importer<'_> {
-    /// An input above this size is worth a few more stages, to keep it out of any one task's memory.
     fn large_bytes(&self) -> f64 {
-        if self.settings.task_bytes > 0 { self.settings.task_bytes as f64 } else { LARGE_BYTES }
+        large_bytes(self.settings)
     }
 
     /// Stores the named columns of a plan that has been imported already, to be read in several places.
@@ -157,10 +167,11 @@ impl Importer<'_> {
     }
 
     fn subplan(&mut self, purpose: Purpose, import: impl FnOnce(&mut Self) -> Result<Imported>) -> Result<usize> {
-        let outer = std::mem::take(&mut self.needs);
+        let outer = (std::mem::take(&mut self.needs), std::mem::take(&mut self.reasons));
         let Imported { plan, columns } = import(self)?;
-        let needs = std::mem::replace(&mut self.needs, outer);
-        self.subplans.push(Subplan { plan: Some(plan), columns, purpose, needs, reason: None });
+        let needs = std::mem::replace(&mut self.needs, outer.0);
+        let reasons = std::mem::replace(&mut self.reasons, outer.1);
+        self.subplans.push(Subplan { plan: Some(plan), columns, purpose, needs, reasons });
         Ok(self.subplans.len() - 1)
     }
 
@@ -185,11 +196,12 @@ impl Importer<'_> {
         }
         let subplan = match self.known.get(plan) {
             Some(&subplan) => subplan,
-            None => self.subplan(Purpose::Shared, |importer| importer.node(plan))?,
+            None => self.subplan(Purpose::Shared, |importer| {
+                importer.reasons.push(format!("{}: the query has this part more than once", Rule::SharedSubplan));
+                importer.node(plan)
+            })?,
         };
         self.known.insert(plan.clone(), subplan);
-        self.subplans[subplan].reason =
-            Some(format!("{}: the query has this part more than once", Rule::SharedSubplan));
         Ok(self.read_subplan(subplan, plan.schema().fields()))
     }
 
@@ -207,19 +219,7 @@ impl Importer<'_> {
             LogicalPlan::Join(join) if !join.null_aware => self.join(join),
             LogicalPlan::Join(join) if not_in::is_simple(join) => self.not_in(join),
             LogicalPlan::Aggregate(aggregate) => self.aggregate(aggregate),
-            LogicalPlan::Sort(sort) => {
-                let input = self.plan(&sort.input)?;
-                let exprs = self.exprs(sort.expr.iter().map(|key| &key.expr), sort.input.schema(), &input.columns)?;
-                let keys = sort.expr.iter().zip(exprs).map(|(key, expr)| key.with_expr(expr)).collect();
-                // A top-k cannot spill.
-                let row_bytes = || input.plan.estimate().row_bytes().max(1.0);
-                Ok(match sort.fetch {
-                    Some(fetch) if fetch as f64 * row_bytes() > self.large_bytes().max(LEAST_TOP_BYTES) => {
-                        input.under(Node::Sort { keys, fetch: None }).under(Node::Limit { skip: 0, fetch: Some(fetch) })
-                    }
-                    fetch => input.under(Node::Sort { keys, fetch }),
-                })
-            }
+            LogicalPlan::Sort(sort) => self.sort(sort),
             LogicalPlan::Limit(limit) => match (limit.get_skip_type()?, limit.get_fetch_type()?) {
                 (SkipType::Literal(skip), FetchType::Literal(fetch)) => {
                     Ok(self.plan(&limit.input)?.under(Node::Limit { skip, fetch }))
@@ -243,6 +243,7 @@ impl Importer<'_> {
                 let subplan = subplan.ok_or_else(|| internal_datafusion_err!("{} is read out of scope", scan.name))?;
                 Ok(self.read_subplan(subplan, scan.schema.fields()))
             }
+            LogicalPlan::Window(_) => self.library(plan).and_then(|window| self.join_totals(window)),
             _ => self.library(plan),
         }
     }
@@ -271,8 +272,26 @@ impl Importer<'_> {
                 let read = Read { filter: Some(predicate), ..read.clone() };
                 Ok(Imported { plan: input.plan.with(Node::Read(read), vec![]), columns: input.columns })
             }
-            _ => Ok(input.under(Node::Filter(predicate))),
+            _ => {
+                let plan = self.keep_leaders(&input.plan, &predicate)?;
+                Ok(Imported { plan, ..input }.under(Node::Filter(predicate)))
+            }
         }
+    }
+
+    fn sort(&mut self, sort: &df::Sort) -> Result<Imported> {
+        let mut input = self.plan(&sort.input)?;
+        let exprs = self.exprs(sort.expr.iter().map(|key| &key.expr), sort.input.schema(), &input.columns)?;
+        let keys = sort.expr.iter().zip(exprs).map(|(key, expr)| key.with_expr(expr)).collect_vec();
+        let Some(fetch) = sort.fetch else { return Ok(input.under(Node::Sort { keys, fetch: None })) };
+        // A top-k cannot spill.
+        if fetch as f64 * input.plan.estimate().row_bytes().max(1.0) > self.large_bytes().max(LEAST_TOP_BYTES) {
+            return Ok(input
+                .under(Node::Sort { keys, fetch: None })
+                .under(Node::Limit { skip: 0, fetch: Some(fetch) }));
+        }
+        input.plan = self.bound_top(&input.plan, &keys, fetch)?;
+        Ok(input.under(Node::Sort { keys, fetch: Some(fetch) }))
     }
 
     /// Makes each expression a column. One that is a column already stays as it is, unless `copy` is set.
@@ -353,10 +372,11 @@ impl Importer<'_> {
         let exprs = self.exprs(&exprs, schema, &input.columns)?;
         let values = fields[columns.len()..].iter().map(|field| self.names.fresh(field)).zip(exprs).collect_vec();
         columns.extend(values.iter().map(|(field, _)| field.name().clone()));
-        let aggregate = Aggregate { keys, sets, values, phase: Phase::Whole };
-        let plan = match self.should_spread(&aggregate, &plan) {
-            true => self.spread_distinct(aggregate, plan)?,
-            false => Plan::new(Node::Aggregate(aggregate), vec![plan]),
+        let aggregate = Aggregate { sets, ..Aggregate::new(keys, values) };
+        let plan = match self.group_once(&aggregate, &plan)? {
+            Some(plan) => plan,
+            None if self.should_spread(&aggregate, &plan) => self.spread_distinct(aggregate, plan)?,
+            None => Plan::new(Node::Aggregate(aggregate), vec![plan]),
         };
         Ok(Imported { plan, columns })
     }

@@ -11,7 +11,7 @@ use datafusion::functions_aggregate::expr_fn::bool_or;
 use datafusion::logical_expr::{self as df, ExprSchemable, lit, when};
 
 use super::{Imported, Importer};
-use crate::plan::{Aggregate, Join, Node, Phase, Plan, column};
+use crate::plan::{Aggregate, Join, Node, Plan, column};
 
 /// One key, and no correlation.
 pub(super) fn is_simple(join: &df::Join) -> bool {
@@ -36,7 +36,7 @@ impl Importer<'_> {
         let has_null = self.scalar(&flag, |importer| {
             let rows = importer.read_subplan(list, &like);
             let values = vec![(importer.names.fresh(&flag), bool_or(column(&rows.columns[0]).is_null()))];
-            let aggregate = Aggregate { keys: Vec::new(), sets: None, values, phase: Phase::Whole };
+            let aggregate = Aggregate::new(Vec::new(), values);
             Ok(Imported::all_of(Plan::new(Node::Aggregate(aggregate), vec![rows.plan])))
         })?;
         let absence_is_known = has_null.clone().is_null().or((!has_null).and(key.clone().is_not_null()));

@@ -286,7 +286,11 @@ impl<'a> Placer<'a> {
     fn library(&mut self, plan: &Plan, library: &Library) -> Result<Option<Pipeline>> {
         let (mut spread, mut inputs) = (Spread::Single(Share::default()), Vec::new());
         for (index, input) in plan.inputs.iter().enumerate() {
-            let Some(pipeline) = self.place(input)? else { continue };
+            let Some(mut pipeline) = self.place(input)? else { continue };
+            // Rows are thinned both before an exchange and after it, when each partition is whole.
+            if let Some(leaders) = &library.leaders {
+                pipeline.plan = Plan::new(Node::Leaders(leaders.clone()), vec![pipeline.plan]);
+            }
             let needs = if index == 0 { &library.needs } else { &Needs::AllRows };
             let fits = input.estimate().bytes() <= memory_limit(self.cluster);
             match (needs, &pipeline.spread) {

@@ -17,8 +17,13 @@ pub(crate) fn skip(plan: &PlanRef, changes: &mut Vec<String>) -> Result<PlanRef>
     changes.push(format!("{stage} has no rows, so {} has none", plan.node));
     let schema = Arc::new(DFSchema::try_from(schema_of(plan.columns.iter().cloned()))?);
     let nothing = Arc::new(LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema }));
-    let library =
-        Library { plan: nothing, input_columns: Vec::new(), fields: plan.columns.clone(), needs: Needs::AllRows };
+    let library = Library {
+        plan: nothing,
+        input_columns: Vec::new(),
+        fields: plan.columns.clone(),
+        needs: Needs::AllRows,
+        leaders: None,
+    };
     Ok(Plan::new(Node::Library(library), Vec::new()))
 }
 
@@ -26,7 +31,7 @@ fn emptied_by(plan: &Plan) -> Option<StageId> {
     let input = |index: usize| emptied_by(&plan.inputs[index]);
     match &plan.node {
         Node::Read(_) => plan.finished().filter(|stage| stage.measured && stage.output.rows == 0).map(|stage| stage.id),
-        Node::Filter(_) | Node::Compute(_) | Node::Sort { .. } | Node::Limit { .. } => input(0),
+        Node::Filter(_) | Node::Compute(_) | Node::Sort { .. } | Node::Limit { .. } | Node::Leaders(_) => input(0),
         // Without keys, and in a grouping set without keys, an aggregate makes a row out of nothing.
         Node::Aggregate(aggregate) => input(0).filter(|_| !aggregate.keys.is_empty() && aggregate.sets.is_none()),
         Node::Join(join) => match [input(0), input(1)] {

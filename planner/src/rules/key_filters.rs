@@ -39,7 +39,7 @@ fn descend(plan: &PlanRef, filters: Vec<KeyFilter>, source_bytes: f64) -> Result
             );
         }
         if let Node::Join(join) = &plan.node
-            && !join.keeps_unmatched(index)
+            && drops_strangers(join, index)
         {
             for (key, other) in key_pairs(join, index) {
                 below.extend(sources(&plan.inputs[1 - index], &other, &key));
@@ -48,6 +48,11 @@ fn descend(plan: &PlanRef, filters: Vec<KeyFilter>, source_bytes: f64) -> Result
         index += 1;
         descend(input, below, source_bytes)
     })
+}
+
+/// Whether a row of this side is dropped if its key is NULL, or is not among the other side's.
+fn drops_strangers(join: &Join, side: usize) -> bool {
+    !join.keeps_unmatched(side) && join.nulls == NullEquality::NullEqualsNothing
 }
 
 /// Each key of one side with its partner, where both are columns or casts of columns.
@@ -62,7 +67,7 @@ fn key_pairs(join: &Join, side: usize) -> Vec<(Expr, Expr)> {
         }
         _ => None,
     };
-    let pairs = join.keys(side).zip(join.keys(1 - side)).filter(|_| join.nulls == NullEquality::NullEqualsNothing);
+    let pairs = join.keys(side).zip(join.keys(1 - side));
     pairs.filter_map(|(key, other)| lenient(key).zip(lenient(other))).collect()
 }
 
@@ -94,7 +99,7 @@ fn keys_below(plan: &Plan, index: usize, key: &Expr) -> Result<Vec<Expr>> {
             Needs::SameKeys(keys) => keys.contains(key),
             Needs::AllRows => false,
         })),
-        Node::Read(_) | Node::Sort { .. } | Node::Limit { .. } => Vec::new(),
+        Node::Read(_) | Node::Sort { .. } | Node::Limit { .. } | Node::Leaders(_) => Vec::new(),
     })
 }
 
@@ -109,7 +114,7 @@ fn sources(plan: &Plan, key: &Expr, target: &Expr) -> Vec<KeyFilter> {
     for index in (0..plan.inputs.len()).filter(|&index| passes_through(plan, index, key)) {
         found.extend(sources(&plan.inputs[index], key, target));
         if let Node::Join(join) = &plan.node
-            && !join.keeps_unmatched(index)
+            && drops_strangers(join, index)
         {
             for (_, partner) in key_pairs(join, index).iter().filter(|(own, _)| own == key) {
                 found.extend(sources(&plan.inputs[1 - index], partner, target));
@@ -127,7 +132,7 @@ fn attach(read: &Read, filters: Vec<KeyFilter>, source_bytes: f64) -> Option<Rea
     if filters.is_empty() && !changed {
         return None;
     }
-    let mut read = read.clone();
+    let mut read = read.afresh();
     read.key_filters.retain(fits);
     let mut known = Known::of_read(&read);
     for filter in filters.into_iter().filter(fits).sorted_by_key(|filter| filter.source.output.rows) {
@@ -147,9 +152,6 @@ fn attach(read: &Read, filters: Vec<KeyFilter>, source_bytes: f64) -> Option<Rea
             read.key_filters.push(filter);
             changed = true;
         }
-    }
-    if let Source::Table { splits, .. } = &mut read.source {
-        *splits = Arc::default();
     }
     changed.then_some(read)
 }

@@ -1,9 +1,11 @@
 //! The planner's rules. Each is a pure function, has a name, and is switched off by `collet.disabled_rules`.
 
+pub(crate) mod early_aggregate;
 pub(crate) mod empty_stage;
 pub(crate) mod join_order;
 pub(crate) mod join_strategy;
 pub(crate) mod key_filters;
+pub(crate) mod regroup;
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumString, strum::VariantNames,
@@ -36,14 +38,25 @@ pub enum Rule {
     SharedSubplan,
     /// Ends a stage as soon as it has given the rows that a `LIMIT` wants.
     EarlyLimit,
+    /// Finds a top-k's last key first, and scans the other columns only up to it.
+    TopBound,
+    /// Computes grouping sets from one aggregate by all their keys.
+    GroupOnce,
+    /// Aggregates one side of a join before the join.
+    EarlyAggregate,
+    /// Drops the rows that cannot pass a filter on their rank, before they are shuffled and sorted.
+    WindowLeaders,
+    /// Computes a window over whole partitions by an aggregate and a join.
+    WindowJoin,
 }
 
 impl Rule {
     /// Whether `collet.adaptive = false` switches the rule off.
     pub(crate) fn needs_measurements(self) -> bool {
-        !matches!(
+        use Rule::*;
+        matches!(
             self,
-            Self::JoinOrder | Self::SharedSubplan | Self::EarlyLimit | Self::MemoryFallback | Self::SpreadDistinct
+            JoinReorder | JoinStrategy | KeyFilter | Sample | EmptyStage | SplitSkew | SplitExplosion | RangeSort
         )
     }
 }

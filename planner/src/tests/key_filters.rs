@@ -49,7 +49,7 @@ fn crosses_a_group_key() {
 
 #[test]
 fn crosses_a_windows_partition_key() {
-    let sales = "SELECT item, sum(amount) OVER (PARTITION BY item) FROM sales";
+    let sales = "SELECT item, sum(amount) OVER (PARTITION BY item ORDER BY id) FROM sales";
     check_fires(
         Rule::KeyFilter,
         joined_with(sales),
@@ -114,8 +114,26 @@ fn does_not_cross_grouping_sets() {
 }
 
 #[test]
+fn reaches_both_scans_of_a_window_that_became_a_join() {
+    let sales = "SELECT item, sum(amount) OVER (PARTITION BY item) FROM sales";
+    check_fires(
+        Rule::KeyFilter,
+        joined_with(sales),
+        expect![[r#"
+        stage 1 broadcast: Scan items where weight % Int64(50) = Int64(1)
+        stage 2 hash: Scan sales; key_filter: item#3 is among item_id of stage 1, 10 rows
+        stage 4 result: Scan sales; key_filter: item#2 is among item_id of stage 1, 10 rows
+        -- without key_filter
+        stage 1 broadcast: Scan items where weight % Int64(50) = Int64(1)
+        stage 2 hash: Scan sales
+        stage 4 result: Scan sales
+    "#]],
+    );
+}
+
+#[test]
 fn does_not_cross_a_window_over_other_keys() {
-    let sales = "SELECT item, sum(amount) OVER (PARTITION BY shop) FROM sales";
+    let sales = "SELECT item, sum(amount) OVER (PARTITION BY shop ORDER BY id) FROM sales";
     check_idle(
         Rule::KeyFilter,
         joined_with(sales),

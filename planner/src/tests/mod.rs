@@ -6,6 +6,7 @@
 mod joins;
 mod key_filters;
 mod progress;
+mod rewrites;
 mod skew;
 mod stages;
 mod tables;

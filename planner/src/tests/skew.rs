@@ -76,8 +76,10 @@ fn split_skew_makes_an_aggregate_by_the_same_key_take_two_steps() {
 
 #[test]
 fn split_skew_keeps_a_windows_partition_together() {
-    let case =
-        Case::new("SELECT sum(amount) OVER (PARTITION BY item) FROM sales", &["* split_skew", "Striped", "Tasks"]);
+    let case = Case::new(
+        "SELECT sum(amount) OVER (PARTITION BY item ORDER BY id) FROM sales",
+        &["* split_skew", "Striped", "Tasks"],
+    );
     check_idle(
         Rule::SplitSkew,
         case.when("Scan sales", HOT),
@@ -174,11 +176,12 @@ fn spread_distinct_groups_by_each_argument_first() {
         Rule::SpreadDistinct,
         Case::new(DISTINCTS, DISTINCT_LINES),
         expect![[r#"
-            stage 1 broadcast: Scan sales
-            stage 2 hash: Aggregate partial by shop#3, amount#4
-            stage 3 hash: Aggregate partial by shop#3: count#2 = count(amount#4)
-            stage 5 hash: Aggregate partial by shop#2, item#3
-            stage 6 hash: Aggregate partial by shop#2: count = count(item#3)
+            stage 1 hash: Aggregate partial by shop#3, amount#4
+            stage 1 hash: Scan sales
+            stage 2 hash: Aggregate partial by shop#3: count#2 = count(amount#4)
+            stage 4 hash: Aggregate partial by shop#2, item#3
+            stage 4 hash: Scan sales
+            stage 5 hash: Aggregate partial by shop#2: count = count(item#3)
             -- without spread_distinct
             stage 1 hash: Aggregate partial by shop: count = count(DISTINCT item), count#2 = count(DISTINCT amount)
             stage 1 hash: Scan sales

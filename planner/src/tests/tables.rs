@@ -11,10 +11,11 @@ use tokio::sync::OnceCell;
 /// A name, the rows, the row groups, and each column with the number of values that it cycles through.
 type Shape = (&'static str, i64, i64, &'static [(&'static str, i64)]);
 
-const SHAPES: [Shape; 4] = [
+const SHAPES: [Shape; 5] = [
     ("sales", 64_000, 32, &[("id", 64_000), ("item", 1000), ("shop", 100), ("amount", 997)]),
     ("refunds", 32_000, 8, &[("sale", 32_000), ("reason", 7)]),
     ("items", 1000, 2, &[("item_id", 1000), ("weight", 50)]),
+    ("events", 8000, 4, &[("at", 8000), ("kind", 3), ("a", 7001), ("b", 7002), ("c", 7003), ("d", 7004)]),
     ("shops", 100, 1, &[("shop_id", 100), ("town", 10)]),
 ];
 

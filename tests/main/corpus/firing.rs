@@ -3,9 +3,9 @@
 use crate::harness::Session;
 use crate::modes::Mode;
 
-/// Each rule, and a condition that some stage meets only if it fired. The last three are known by what they do to
+/// Each rule, and a condition that some stage meets only if it fired. Three are known by what they do to
 /// their records in `rules.slt`.
-pub const RULES: [(&str, &str); 13] = [
+pub const RULES: [(&str, &str); 18] = [
     ("join_order", "plan LIKE '%* join_order: %'"),
     ("join_reorder", "plan LIKE '%* join_reorder: %'"),
     ("join_strategy", "plan LIKE '%* join_strategy: %'"),
@@ -19,6 +19,11 @@ pub const RULES: [(&str, &str); 13] = [
     ("spread_distinct", "sql LIKE '%AS spread,%' AND plan LIKE '%Join%'"),
     ("shared_subplan", "sql LIKE 'WITH twice %' AND scans = 1"),
     ("early_limit", "sql LIKE '%AS stopped %' AND finished < tasks"),
+    ("top_bound", "plan LIKE '%* top_bound: %'"),
+    ("group_once", "plan LIKE '%* group_once: %'"),
+    ("early_aggregate", "plan LIKE '%* early_aggregate: %'"),
+    ("window_leaders", "plan LIKE '%* window_leaders: %'"),
+    ("window_join", "plan LIKE '%* window_join: %'"),
 ];
 
 const STAGES: &str = "

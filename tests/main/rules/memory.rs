@@ -159,7 +159,7 @@ async fn a_deep_offset_and_several_distinct_counts_fit() {
 #[tokio::test]
 async fn a_window_that_must_hold_too_much_fails_its_query_and_not_the_process() {
     let mut rig = rig(&[LEFTS], &[]).await;
-    let error = rig.collet.error("SELECT max(text), max(n) FROM (SELECT text, count(*) OVER () AS n FROM lefts)").await;
+    let error = rig.collet.error("SELECT max(text), max(n) FROM (SELECT text, ntile(4) OVER () AS n FROM lefts)").await;
     assert_shows(&error, "a window over whole partitions");
     assert_freed(&mut rig).await;
 }
