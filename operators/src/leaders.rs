@@ -122,9 +122,30 @@ fn float_code(value: f64) -> i64 {
     if value.is_sign_negative() { -size } else { size }
 }
 
+/// Numbers a window's partitions in the order that they appear. Without keys there is one.
+#[derive(Default)]
+pub(crate) struct Partitions(Option<Box<dyn GroupValues>>);
+
+impl Partitions {
+    pub fn number(&mut self, keys: &[ArrayRef], rows: usize) -> Result<Vec<usize>> {
+        if self.0.is_none() && !keys.is_empty() {
+            let fields: Vec<_> = keys.iter().map(|key| Field::new("key", key.data_type().clone(), true)).collect();
+            self.0 = Some(new_group_values(Arc::new(Schema::new(fields)), &GroupClustering::None)?);
+        }
+        let Some(known) = &mut self.0 else { return Ok(vec![0; rows]) };
+        let mut numbers = Vec::with_capacity(rows);
+        known.intern(keys, &mut numbers)?;
+        Ok(numbers)
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.as_ref().map_or(1, |known| known.len())
+    }
+}
+
 struct Race {
     rules: Leaders,
-    partitions: Option<Box<dyn GroupValues>>,
+    partitions: Partitions,
     /// The best codes so far in order, `places` of them for each partition.
     best: Vec<i64>,
     /// Rows that led when they came, each with its partition and code. Later rows may yet overtake them.
@@ -134,12 +155,12 @@ struct Race {
 
 impl Race {
     fn new(rules: Leaders) -> Self {
-        Self { rules, partitions: None, best: Vec::new(), held: Vec::new(), held_bytes: 0 }
+        Self { rules, partitions: Partitions::default(), best: Vec::new(), held: Vec::new(), held_bytes: 0 }
     }
 
     fn enter(&mut self, batch: &RecordBatch, partition: &[ArrayRef], order: &ArrayRef) -> Result<()> {
-        let (groups, places) = (self.groups(partition, batch.num_rows())?, self.rules.places as usize);
-        self.best.resize(places * self.partitions.as_ref().map_or(1, |known| known.len()), i64::MAX);
+        let (groups, places) = (self.partitions.number(partition, batch.num_rows())?, self.rules.places as usize);
+        self.best.resize(places * self.partitions.count(), i64::MAX);
         let mut entries = Vec::new();
         let leads = groups.into_iter().zip(self.rules.codes(order)?).map(|(group, code)| {
             let best = &mut self.best[group * places..][..places];
@@ -163,19 +184,8 @@ impl Race {
         Ok(())
     }
 
-    fn groups(&mut self, keys: &[ArrayRef], rows: usize) -> Result<Vec<usize>> {
-        if self.partitions.is_none() && !keys.is_empty() {
-            let fields: Vec<_> = keys.iter().map(|key| Field::new("key", key.data_type().clone(), true)).collect();
-            self.partitions = Some(new_group_values(Arc::new(Schema::new(fields)), &GroupClustering::None)?);
-        }
-        let Some(partitions) = &mut self.partitions else { return Ok(vec![0; rows]) };
-        let mut groups = Vec::with_capacity(rows);
-        partitions.intern(keys, &mut groups)?;
-        Ok(groups)
-    }
-
     fn partition_bytes(&self) -> usize {
-        self.partitions.as_ref().map_or(0, |known| known.size()) + size_of_val(self.best.as_slice())
+        self.partitions.0.as_ref().map_or(0, |known| known.size()) + size_of_val(self.best.as_slice())
     }
 
     fn is_full(&self) -> bool {
@@ -193,7 +203,7 @@ impl Race {
         }
         self.held_bytes = 0;
         if self.partition_bytes() > HELD_BYTES {
-            (self.partitions, self.best) = (None, Vec::new());
+            (self.partitions, self.best) = (Partitions::default(), Vec::new());
         }
         Ok(leading)
     }

@@ -18,6 +18,7 @@ mod read;
 mod shared;
 mod sieve;
 mod task;
+mod window;
 mod write;
 
 pub use codec::{encode_expr, encode_schema};
@@ -29,4 +30,5 @@ pub use ranges::Ranges;
 pub use read::{KeyFilter, Read};
 pub use shared::Shared;
 pub use task::{Services, Task, classify};
+pub use window::{FrameEnd, Window, WindowFunction, WindowKind};
 pub use write::conform;

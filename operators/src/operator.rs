@@ -20,7 +20,7 @@ use futures::StreamExt;
 
 use crate::shared::reserve;
 use crate::task::{Batches, Task};
-use crate::{Join, Leaders, Read, conform};
+use crate::{Join, Leaders, Read, Window, conform};
 
 #[derive(Clone, PartialEq, prost::Oneof)]
 pub enum Operator {
@@ -36,6 +36,8 @@ pub enum Operator {
     Store(Store),
     #[prost(message, tag = "8")]
     Leaders(Leaders),
+    #[prost(message, tag = "9")]
+    Window(Window),
 }
 
 impl Operator {
@@ -140,6 +142,7 @@ impl ExecutionPlan for OperatorExec {
             Operator::Claim(_) => "Claim",
             Operator::Store(_) => "Store",
             Operator::Leaders(_) => "Leaders",
+            Operator::Window(_) => "Window",
         }
     }
 
@@ -169,6 +172,7 @@ impl ExecutionPlan for OperatorExec {
             Operator::Claim(claim) => claim.execute(&self.inputs[0], context),
             Operator::Store(store) => store.execute(&self.inputs[0], context),
             Operator::Leaders(leaders) => leaders.execute(&self.inputs[0], context),
+            Operator::Window(window) => window.execute(&self.inputs[0], self.schema(), context),
             Operator::Concat(_) => Ok(concat(self.inputs.clone(), self.schema(), context)),
         }?;
         // A task can be cancelled only when it yields, and input in memory never makes it wait.

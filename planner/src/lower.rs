@@ -1,5 +1,7 @@
 //! Turns the plan of one stage into the physical plan that each of its tasks runs.
 
+mod window;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -83,6 +85,7 @@ impl Lowering {
                 let branches = inputs.into_iter().enumerate().map(branch).try_collect()?;
                 Operator::Concat(operators::Concat { id: plan.id }).into_plan(schema, branches)
             }
+            Node::Library(library) if let Some(window) = self.window(library, &inputs)? => window,
             Node::Library(library) => self.library(library, inputs)?,
             Node::Leaders(leaders) => self.leaders(leaders, input())?,
         };

@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use datafusion::common::{NullEquality, Result, ScalarValue};
 use datafusion::logical_expr::expr::{AggregateFunction, WindowFunction};
 use datafusion::logical_expr::utils::split_conjunction;
-use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, WindowFunctionDefinition};
+use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Operator, WindowFunctionDefinition};
 use itertools::Itertools;
 
 use super::{Imported, Importer};
@@ -25,26 +25,23 @@ struct Window<'a> {
     functions: Vec<WindowFunction>,
 }
 
-impl Importer<'_> {
-    /// `None` unless the plan is a window whose functions agree on a partition of keys that can be grouped by.
-    fn as_window<'a>(&mut self, plan: &'a Plan) -> Result<Option<Window<'a>>> {
-        let (Node::Library(library), [input]) = (&plan.node, &plan.inputs[..]) else { return Ok(None) };
-        let LogicalPlan::Window(window) = library.plan.as_ref() else { return Ok(None) };
-        let exprs = self.exprs(&window.window_expr, window.input.schema(), &library.input_columns[0])?;
-        let function = |expr| if let Expr::WindowFunction(function) = expr { Some(*function) } else { None };
-        let Some(functions) = exprs.into_iter().map(function).collect::<Option<Vec<_>>>() else { return Ok(None) };
-        let Ok(keys) = functions.iter().map(|function| &function.params.partition_by).all_equal_value() else {
-            return Ok(None);
-        };
-        let schema = logical_schema(&input.columns)?;
-        let is_key = |key: &Expr| !key.is_volatile() && key.get_type(&schema).is_ok_and(|kind| groups_exactly(&kind));
-        Ok(keys.iter().all(is_key).then_some(Window { library, input, functions }))
-    }
+/// `None` unless the plan is a window whose functions agree on a partition of keys that can be grouped by.
+fn as_window(plan: &Plan) -> Result<Option<Window<'_>>> {
+    let (Node::Library(library), [input]) = (&plan.node, &plan.inputs[..]) else { return Ok(None) };
+    let Some(functions) = library.window_functions()? else { return Ok(None) };
+    let Ok(keys) = functions.iter().map(|function| &function.params.partition_by).all_equal_value() else {
+        return Ok(None);
+    };
+    let schema = logical_schema(&input.columns)?;
+    let is_key = |key: &Expr| !key.is_volatile() && key.get_type(&schema).is_ok_and(|kind| groups_exactly(&kind));
+    Ok(keys.iter().all(is_key).then_some(Window { library, input, functions }))
+}
 
+impl Importer<'_> {
     /// Turns a large window that only totals whole partitions into an aggregate, joined back to the rows.
     pub(super) fn join_totals(&mut self, imported: Imported) -> Result<Imported> {
         let plan = Arc::clone(&imported.plan);
-        let Some(Window { library, input, functions }) = self.as_window(&plan)? else { return Ok(imported) };
+        let Some(Window { library, input, functions }) = as_window(&plan)? else { return Ok(imported) };
         let (schema, bytes) = (logical_schema(&input.columns)?, input.estimate().bytes());
         let total = |function| as_aggregate(function).filter(|value| regroup::can_split(value, &schema));
         let values = functions.iter().map(total).collect::<Option<Vec<_>>>();
@@ -79,8 +76,8 @@ impl Importer<'_> {
     }
 
     /// The input of a filter. If it is a window of ranks and the filter wants only the first, it is told so.
-    pub(super) fn keep_leaders(&mut self, plan: &PlanRef, predicate: &Expr) -> Result<PlanRef> {
-        let window = if self.settings.allows(Rule::WindowLeaders) { self.as_window(plan)? } else { None };
+    pub(super) fn keep_leaders(&self, plan: &PlanRef, predicate: &Expr) -> Result<PlanRef> {
+        let window = if self.settings.allows(Rule::WindowLeaders) { as_window(plan)? } else { None };
         let Some(Window { library, input, functions }) = window else { return Ok(Arc::clone(plan)) };
         let ranks = library.fields[library.input_columns[0].len()..].iter().zip(&functions);
         let limits = ranks.filter_map(|(field, function)| Some((last_rank(predicate, field.name())?, function)));

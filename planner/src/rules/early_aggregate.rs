@@ -12,7 +12,7 @@ use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::expr::AggregateFunction;
 use itertools::Itertools;
 
-use super::regroup;
+use super::regroup::{self, Halves};
 use crate::estimate::Known;
 use crate::exprs::{cannot_fail, groups_exactly, inline};
 use crate::import::Names;
@@ -53,8 +53,9 @@ pub(crate) fn push(plan: &PlanRef, names: &mut Names, large_bytes: f64, changes:
     }
     let Some(site) = best else { return Ok(plan) };
     changes.push(site.explain());
-    let aggregate = Aggregate { values: site.values.clone(), ..aggregate.clone() };
-    regroup::split(&aggregate, &site.input.columns, names, |values| site.build(values))
+    let halves = Halves::of(&site.values, &site.input.columns, names)?;
+    let joined = site.build(halves.finer.clone());
+    halves.combine(aggregate, joined)
 }
 
 /// A place below an aggregate, where an early one might go.

@@ -14,7 +14,7 @@ use crate::lower::logical_schema;
 use crate::plan::{Aggregate, Node, Plan, PlanRef, column};
 
 /// The sum of a wider decimal could overflow when it is scaled up for the division.
-const WIDEST_AVERAGED_DIGITS: u8 = 20;
+pub(crate) const WIDEST_AVERAGED_DIGITS: u8 = 20;
 
 /// Whether the value can be had from its results over parts of a group.
 pub(crate) fn can_split(value: &Expr, schema: &DFSchema) -> bool {
@@ -30,67 +30,81 @@ pub(crate) fn can_split(value: &Expr, schema: &DFSchema) -> bool {
     combines && !params.distinct && params.order_by.is_empty() && !value.is_volatile()
 }
 
-/// A plan with the columns of `aggregate`, all of whose values [`can_split`].
-///
-/// `below` is given the values to compute over the finer groups, whose input has `fields`. It returns the plan of
-/// the rows to combine.
-pub(crate) fn split(
-    aggregate: &Aggregate,
-    fields: &[FieldRef],
-    names: &mut Names,
-    below: impl FnOnce(Vec<(FieldRef, Expr)>) -> PlanRef,
-) -> Result<PlanRef> {
-    let mut halves = Halves { names, schema: logical_schema(fields)?, finer: Vec::new(), combined: Vec::new() };
-    let mut results = Vec::new();
-    for (field, value) in &aggregate.values {
-        let Expr::AggregateFunction(AggregateFunction { func, params }) = value else { continue };
-        let result = match func.name() {
-            "count" => {
-                let count = halves.add(Arc::clone(func), params)?;
-                when(count.clone().is_null(), lit(0_i64)).otherwise(count)?
-            }
-            "avg" => {
-                let kind =
-                    if field.data_type().is_floating() { DataType::Float64 } else { DataType::Decimal128(20, 0) };
+/// The parts of some values that [`can_split`].
+pub(crate) struct Halves {
+    /// What to compute over the finer groups.
+    pub finer: Vec<(FieldRef, Expr)>,
+    /// How to combine each of those.
+    pub combined: Vec<(FieldRef, Expr)>,
+    /// The values, in terms of `combined`.
+    results: Vec<(FieldRef, Expr)>,
+}
+
+impl Halves {
+    /// `fields` are the columns that the values are over.
+    pub fn of(values: &[(FieldRef, Expr)], fields: &[FieldRef], names: &mut Names) -> Result<Self> {
+        let schema = logical_schema(fields)?;
+        let mut halves = Self { finer: Vec::new(), combined: Vec::new(), results: Vec::new() };
+        for (field, value) in values {
+            let Expr::AggregateFunction(AggregateFunction { func, params }) = value else { continue };
+            let mut add = |function| halves.add(function, params, &schema, names);
+            let result = match func.name() {
+                "count" => {
+                    let count = add(Arc::clone(func))?;
+                    when(count.clone().is_null(), lit(0_i64)).otherwise(count)?
+                }
                 // The sum is NULL wherever the count is zero. A quotient of decimals is cut where an average is.
-                halves.add(sum_udaf(), params)? / cast(halves.add(count_udaf(), params)?, kind)
-            }
-            _ => halves.add(Arc::clone(func), params)?,
-        };
-        results.push((Arc::clone(field), result));
+                "avg" if field.data_type().is_floating() => {
+                    add(sum_udaf())? / cast(add(count_udaf())?, DataType::Float64)
+                }
+                "avg" => add(sum_udaf())? / cast(add(count_udaf())?, DataType::Decimal128(20, 0)),
+                _ => add(Arc::clone(func))?,
+            };
+            halves.results.push((Arc::clone(field), result));
+        }
+        Ok(halves)
     }
-    let combined = Aggregate { values: halves.combined, is_split: true, ..aggregate.clone() };
-    let combined = Plan::new(Node::Aggregate(combined), vec![below(halves.finer)]);
-    let schema = logical_schema(&combined.columns)?;
-    for (field, result) in &mut results {
-        *result = result.clone().cast_to(field.data_type(), schema.as_ref())?;
+
+    /// A plan with the columns of `aggregate`, from one that has the `finer` values.
+    pub fn combine(self, aggregate: &Aggregate, finer: PlanRef) -> Result<PlanRef> {
+        let combined = Aggregate { values: self.combined.clone(), is_split: true, ..aggregate.clone() };
+        self.finish(Plan::new(Node::Aggregate(combined), vec![finer]))
     }
-    Ok(if results.is_empty() { combined } else { Plan::new(Node::Compute(results), vec![combined]) })
-}
 
-struct Halves<'a> {
-    names: &'a mut Names,
-    schema: Arc<DFSchema>,
-    finer: Vec<(FieldRef, Expr)>,
-    /// One for each of `finer`.
-    combined: Vec<(FieldRef, Expr)>,
-}
+    /// Adds the values to a plan that has the `combined` ones.
+    pub fn finish(self, combined: PlanRef) -> Result<PlanRef> {
+        compute_as(self.results, combined)
+    }
 
-impl Halves<'_> {
     /// The column that holds a function's combined result.
-    fn add(&mut self, function: Arc<AggregateUDF>, params: &AggregateFunctionParams) -> Result<Expr> {
+    fn add(
+        &mut self,
+        function: Arc<AggregateUDF>,
+        params: &AggregateFunctionParams,
+        schema: &DFSchema,
+        names: &mut Names,
+    ) -> Result<Expr> {
         let value = Expr::AggregateFunction(AggregateFunction { func: Arc::clone(&function), params: params.clone() });
         if let Some(index) = self.finer.iter().position(|(_, known)| known == &value) {
             return Ok(column(self.combined[index].0.name()));
         }
-        let part = self.names.fresh(&value.to_field(self.schema.as_ref())?.1);
+        let part = names.fresh(&value.to_field(schema)?.1);
         let whole = match function.name() {
             "count" => sum(column(part.name())),
             _ => function.call(vec![column(part.name())]),
         };
-        let field = self.names.fresh(&whole.to_field(logical_schema(&[Arc::clone(&part)])?.as_ref())?.1);
+        let field = names.fresh(&whole.to_field(logical_schema(&[Arc::clone(&part)])?.as_ref())?.1);
         self.finer.push((part, value));
         self.combined.push((Arc::clone(&field), whole));
         Ok(column(field.name()))
     }
+}
+
+/// Adds columns to a plan, each cast to the type of its field.
+pub(crate) fn compute_as(mut computed: Vec<(FieldRef, Expr)>, input: PlanRef) -> Result<PlanRef> {
+    let schema = logical_schema(&input.columns)?;
+    for (field, expr) in &mut computed {
+        *expr = expr.clone().cast_to(field.data_type(), schema.as_ref())?;
+    }
+    Ok(if computed.is_empty() { input } else { Plan::new(Node::Compute(computed), vec![input]) })
 }

@@ -62,11 +62,30 @@ fn group_once_combines_the_finest_groups() {
         Rule::GroupOnce,
         Case::new(sql, &["Aggregate partial", "* group"]),
         expect![[r#"
-        stage 1 hash: * group_once: 4 grouping sets come from groups estimated at _
-        stage 1 hash: Aggregate partial by kind#2, events: count#2 = count(Int64(1)), sum#2 = sum(CAST(a AS Float64)), count#3 = count(CAST(a AS Float64))
-        stage 2 hash: Aggregate partial by CUBE (kind#2, events): sum = sum(count#2), sum#3 = sum(sum#2), sum#4 = sum(count#3)
+            stage 1 hash: * group_once: 4 grouping sets come from one aggregate, of groups estimated at _
+            stage 1 hash: Aggregate partial by kind#2, events: count#2 = count(Int64(1)), sum#2 = sum(CAST(a AS Float64)), count#3 = count(CAST(a AS Float64))
+            stage 2 hash: Aggregate partial by CUBE (kind#2, events): sum = sum(count#2), sum#3 = sum(sum#2), sum#4 = sum(count#3)
+            -- without group_once
+            stage 1 hash: Aggregate partial by CUBE (kind#2, events): count = count(Int64(1)), avg = avg(CAST(a AS Float64))
+        "#]],
+    );
+}
+
+#[test]
+fn group_once_makes_each_level_of_a_large_rollup_from_the_last() {
+    let sql = "SELECT a, b, c, sum(d) FROM events GROUP BY ROLLUP (a, b, c)";
+    check_fires(
+        Rule::GroupOnce,
+        Case::new(sql, &["Aggregate partial", "Union", "* group"]),
+        expect![[r#"
+        stage 1 hash: Aggregate partial by a#2, b#2, c#2: sum#2 = sum(d)
+        stage 3 hash: Aggregate partial by a#5, b#5: sum#7 = sum(sum#6)
+        stage 5 hash: Aggregate partial by a#8: sum#11 = sum(sum#10)
+        stage 7 gather: Aggregate partial: sum#15 = sum(sum#14)
+        stage 9 result: * group_once: 4 grouping sets each come from the one before, of groups estimated at _
+        stage 9 result: Union
         -- without group_once
-        stage 1 hash: Aggregate partial by CUBE (kind#2, events): count = count(Int64(1)), avg = avg(CAST(a AS Float64))
+        stage 1 hash: Aggregate partial by ROLLUP (a#2, b#2, c#2): sum = sum(d)
     "#]],
     );
 }

@@ -10,7 +10,7 @@ pub struct Query {
 }
 
 pub fn query(seed: u64) -> Query {
-    let mut generator = Generator { state: seed, aliases: 0 };
+    let mut generator = Generator::new(seed);
     let sql = generator.operator(2).sql;
     if generator.one_in(3) {
         let (order, limit) = (generator.total_order(), generator.pick(&["", " LIMIT 7", " LIMIT 20 OFFSET 3"]));
@@ -43,25 +43,29 @@ const LEAVES: &[(&str, usize)] = &[
 const BARREN_LEAVES: &[(&str, usize)] =
     &[("k AS a, v AS b, v AS c, s AS t FROM nulls", 20), ("k AS a, k AS b, v AS c, s AS t FROM empty", 0)];
 
-struct Generator {
+pub struct Generator {
     state: u64,
     aliases: usize,
 }
 
 impl Generator {
+    pub fn new(seed: u64) -> Self {
+        Self { state: seed, aliases: 0 }
+    }
+
     /// SplitMix64, written out so that a seed means the same query whatever libraries are in use.
-    fn below(&mut self, bound: usize) -> usize {
+    pub fn below(&mut self, bound: usize) -> usize {
         self.state = self.state.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.state ^ (self.state >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
         ((mixed ^ (mixed >> 31)) % bound as u64) as usize
     }
 
-    fn one_in(&mut self, odds: usize) -> bool {
+    pub fn one_in(&mut self, odds: usize) -> bool {
         self.below(odds) == 0
     }
 
-    fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
+    pub fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
         choices[self.below(choices.len())].clone()
     }
 

@@ -3,7 +3,9 @@
 //! `COLLET_TEST_QUERIES` sets how many run in each mode, and `COLLET_TEST_SEED` the seed of the first.
 
 mod generator;
+mod windows;
 
+use self::generator::Query;
 use crate::harness::Session;
 use crate::modes::Mode;
 
@@ -13,15 +15,22 @@ fn setting(name: &str) -> Option<u64> {
 
 /// Each mode starts from its own seed, so that together they cover more queries.
 async fn check(mode: Mode, first_seed: u64) {
-    let count = setting("COLLET_TEST_QUERIES").unwrap_or(30);
+    compare(mode, &[], generator::query, first_seed, 30).await;
+}
+
+async fn compare(mode: Mode, statements: &[&str], generate: fn(u64) -> Query, first_seed: u64, count: u64) {
+    let count = setting("COLLET_TEST_QUERIES").unwrap_or(count);
     let first_seed = setting("COLLET_TEST_SEED").unwrap_or(first_seed);
     let deployment = mode.deploy().await;
     let mut collet = deployment.session().await;
+    for statement in statements {
+        collet.run(statement).await.unwrap();
+    }
     let mut datafusion = Session::datafusion(&deployment.sandbox).await;
 
     let (mut unanswered, mut failures) = (0, 0);
     for seed in first_seed..first_seed + count {
-        let query = generator::query(seed);
+        let query = generate(seed);
         let rows = async |session: &mut Session| {
             let mut rows = session.run(&query.sql).await?.rows;
             if !query.ordered {
@@ -50,6 +59,11 @@ fn difference(expected: &[Vec<String>], actual: &[Vec<String>]) -> String {
     let row = expected.iter().zip(actual).take_while(|(expected, actual)| expected == actual).count();
     let counts = format!("expected {} rows and got {}", expected.len(), actual.len());
     format!("{counts}; row {row} should be {:?} but is {:?}", expected.get(row), actual.get(row))
+}
+
+#[tokio::test]
+async fn windows() {
+    compare(Mode::Serve, &["SET datafusion.execution.batch_size = 7"], windows::query, 7_000_000, 120).await;
 }
 
 #[tokio::test]

@@ -157,6 +157,14 @@ async fn a_deep_offset_and_several_distinct_counts_fit() {
 }
 
 #[tokio::test]
+async fn a_running_total_of_more_rows_than_fit_spills_its_sort() {
+    let mut rig = rig(&[LEFTS], &[]).await;
+    let sql = "SELECT max(text), sum(n) FROM (SELECT text, count(*) OVER (ORDER BY text DESC) AS n FROM lefts)";
+    let trace = rig.compare(sql).await;
+    assert_spilled(&mut rig, &trace, "Window").await;
+}
+
+#[tokio::test]
 async fn a_window_that_must_hold_too_much_fails_its_query_and_not_the_process() {
     let mut rig = rig(&[LEFTS], &[]).await;
     let error = rig.collet.error("SELECT max(text), max(n) FROM (SELECT text, ntile(4) OVER () AS n FROM lefts)").await;
