@@ -111,7 +111,8 @@ class Cluster(contextlib.ExitStack):
         else:
             folder = Path(tempfile.mkdtemp(prefix="collet-bench-", dir=self.bench.cgroup))
             self.callback(folder.rmdir)
-            node = self.enter_context(launch(*flags, "--slots", "1"))
+            # With a cache, a run would also pay for the data that only the missing executor had.
+            node = self.enter_context(launch(*flags, "--slots", "1", "--cache-size", "0"))
             (folder / "cgroup.procs").write_text(str(node.process.pid))
             self.quotas[node.address] = Quota(folder)
             self.limit(node, HEALTHY_CORES)
