@@ -247,7 +247,8 @@ def kills(bench: Bench) -> None:
             """The median times with the kill and without, and how many tasks were recomputed in all."""
             session, rounds = cluster.session(shuffle_replicas=replicas), list[tuple[float, float, int]]()
             while len(rounds) < 3:
-                healthy, victim = data.seconds(session, sql), cluster.workers[role][0]
+                # The worker that has just joined is cold, which would flatter the ratio.
+                healthy, victim = min(data.seconds(session, sql) for _ in range(2)), cluster.workers[role][0]
                 if seconds := struck(healthy / 2, victim.process.kill, lambda: data.seconds(session, sql)):
                     again = f"SELECT count(*) FROM system.tasks WHERE {session.latest()} AND cause = 'recompute'"
                     rounds.append((seconds, healthy, session.value(again)))
@@ -256,7 +257,6 @@ def kills(bench: Bench) -> None:
             killed, whole, recomputed = zip(*rounds)
             return statistics.median(killed), statistics.median(whole), sum(recomputed)
 
-        data.seconds(cluster.session(), sql)
         for role, name, bound in [("executor", "an executor", 1.4), ("shuffle", "a shuffle node", 2)]:
             seconds, healthy, recomputed = kill_halfway(role)
             what = f"SF10 Q9, {name} killed halfway, over healthy"

@@ -1,0 +1,154 @@
+#!/usr/bin/env python3
+"""Times queries on DuckDB and on Collet in turn, over the same Parquet files, and checks that the answers agree."""
+
+import argparse
+import contextlib
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow
+from common import TPCH, Session, launch, queries
+
+Engine = Callable[[str], pyarrow.Table]
+CORES = sorted(os.sched_getaffinity(0))
+
+
+def tables(data: Path) -> dict[str, str]:
+    """Each table's name, and how DuckDB reads its files."""
+    found = (path for path in sorted(data.iterdir()) if not path.name.startswith(("_", ".")))
+    return {path.stem: f"'{path}/**/*.parquet'" if path.is_dir() else f"'{path}'" for path in found}
+
+
+def duck(data: Path, kind: str) -> Engine:
+    connection = duckdb.connect(config={"threads": len(CORES)})
+    connection.execute("SET parquet_metadata_cache = true")
+    for name, files in tables(data).items():
+        connection.execute(f"CREATE {kind} {name} AS FROM {files}")
+    return lambda sql: connection.sql(sql).to_arrow_table()
+
+
+def flight(session: Session) -> Engine:
+    def run(sql: str) -> pyarrow.Table:
+        with session.connection.cursor() as cursor:
+            cursor.execute(sql)
+            return cursor.fetch_arrow_table()
+
+    return run
+
+
+@contextlib.contextmanager
+def engine(name: str, collet: str, data: Path) -> Iterator[Engine]:
+    cold = ["--cache-size", "0"]
+    with contextlib.ExitStack() as stack:
+        if name.startswith("duckdb"):
+            yield duck(data, "TABLE" if name == "duckdb-tables" else "VIEW")
+            return
+        if name == "cluster":
+            server = stack.enter_context(launch(collet, "coordinator", "--data", str(data)))
+            for role in [["shuffle"]] + [["executor", "--slots", "1", *cold]] * len(CORES):
+                stack.enter_context(launch(collet, *role, "--coordinator", server.url))
+        else:
+            flags = {"serve": cold, "cached": [], "one-core": [*cold, "--slots", "1"]}[name]
+            # A child starts with its parent's cores.
+            os.sched_setaffinity(0, CORES[:1] if name == "one-core" else CORES)
+            server = stack.enter_context(launch(collet, "serve", "--data", str(data), *flags))
+            os.sched_setaffinity(0, CORES)
+        yield flight(Session(server))
+
+
+def agree(ours: pyarrow.Table, theirs: pyarrow.Table) -> bool:
+    """Rows may come in any order. A mean or a quotient has fewer digits in one engine than in the other."""
+
+    def rows(table: pyarrow.Table) -> list[list[Any]]:
+        cells = zip(*(column.to_pylist() for column in table.columns))
+        plain = [[float(cell) if isinstance(cell, (int, Decimal)) else cell for cell in row] for row in cells]
+        return sorted(plain, key=lambda row: [f"{cell:.2f}" if isinstance(cell, float) else repr(cell) for cell in row])
+
+    def same(a: object, b: object) -> bool:
+        return math.isclose(a, b, rel_tol=1e-6, abs_tol=1e-4) if isinstance(a, float) and isinstance(b, float) else a == b
+
+    pairs = zip(rows(ours), rows(theirs))
+    return ours.shape == theirs.shape and all(all(map(same, row, other)) for row, other in pairs)
+
+
+def chart(times: dict[str, dict[str, float]]) -> str:
+    """A group of bars for each query, as SVG."""
+    colours, height, step = ["#999", "#1f6fb2", "#e08a1e", "#3a9a5b"], 200, 8 * len(times) + 10
+    names = list(next(iter(times.values())))
+    top = math.ceil(2 * max(max(own.values()) for own in times.values())) / 2
+    width = 50 + step * len(names)
+    parts = [f'<rect width="{width}" height="{height + 55}" fill="white"/>']
+    for tick in (top * quarter / 4 for quarter in range(5)):
+        y = 30 + height * (1 - tick / top)
+        parts.append(f'<path d="M45 {y}H{width}" stroke="#ddd"/><text x="2" y="{y + 4}">{tick:.2f} s</text>')
+    for place, (name, own) in enumerate(times.items()):
+        parts.append(f'<text x="{50 + 110 * place}" y="15" fill="{colours[place]}" font-weight="bold">{name}</text>')
+        for column, seconds in enumerate(own.values()):
+            x, size = 50 + step * column + 8 * place, round(height * seconds / top, 1)
+            parts.append(f'<rect x="{x}" y="{30 + height - size:.1f}" width="7" height="{size}" fill="{colours[place]}"/>')
+    parts += [f'<text x="{50 + step * column}" y="{height + 45}">{name}</text>' for column, name in enumerate(names)]
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height + 55}" font-family="sans-serif" font-size="11">'
+    return "\n".join([head, *parts, "</svg>\n"])
+
+
+def rewrite(data: Path, out: Path) -> None:
+    out.mkdir(parents=True)
+    for name, files in tables(data).items():
+        duckdb.sql(f"COPY (FROM {files} ORDER BY random()) TO '{out / name}.parquet' (COMPRESSION zstd)")
+
+
+def main() -> None:
+    known = ["duckdb", "duckdb-tables", "serve", "cached", "cluster", "one-core"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--engines", nargs="+", choices=known, default=["duckdb", "serve", "cluster"])
+    parser.add_argument("--queries", type=Path, default=TPCH)
+    parser.add_argument("--warmups", type=int, default=1)
+    parser.add_argument("--runs", type=int, default=1, help="the median counts")
+    parser.add_argument("--collet", default="target/release/collet")
+    parser.add_argument("--chart", type=Path, help="write an SVG chart here")
+    parser.add_argument("--shuffled", type=Path, help="time a copy of the data here, in random order and with zstd")
+    args = parser.parse_args()
+    if args.shuffled and not args.shuffled.exists():
+        rewrite(args.data, args.shuffled)
+    data = (args.shuffled or args.data).resolve()
+    with launch(args.collet, "serve", "--data", str(data)) as server:
+        texts = queries(args.queries, Session(server))
+    times: dict[str, dict[str, float]] = {name: {} for name in args.engines}
+    wrong = []
+    with contextlib.ExitStack() as stack:
+        engines = {name: stack.enter_context(engine(name, args.collet, data)) for name in args.engines}
+        print(f"{'':24}", *(f"{name:>13}" for name in engines))
+        for query, sql in texts.items():
+            answers = []
+            for name, run in engines.items():
+                seconds = []
+                for _ in range(args.warmups + args.runs):
+                    start = time.perf_counter()
+                    answer = run(sql)
+                    seconds.append(time.perf_counter() - start)
+                times[name][query] = statistics.median(seconds[args.warmups :])
+                answers.append(answer)
+            wrong += [f"{query} on {name}" for name, other in zip(engines, answers) if not agree(other, answers[0])]
+            print(f"{query:24}", *(f"{own[query]:13.3f}" for own in times.values()), flush=True)
+    base = times[args.engines[0]]
+    for name, own in times.items():
+        ratios = {query: own[query] / base[query] for query in texts}
+        worst = max(ratios, key=lambda query: ratios[query])
+        print(f"{name}: {sum(own.values()):.2f} s, {sum(own.values()) / sum(base.values()):.2f} of the first;", end=" ")
+        print(f"geometric mean {statistics.geometric_mean(ratios.values()):.2f}; worst {worst}, {ratios[worst]:.2f}")
+    if args.chart:
+        args.chart.write_text(chart(times))
+    if wrong:
+        raise SystemExit(f"answers differ: {', '.join(wrong)}")
+
+
+if __name__ == "__main__":
+    main()
