@@ -30,6 +30,10 @@ pub const BUILD_HEADER: &str = "collet-build";
 /// Marks a Flight endpoint whose ticket a restarted coordinator will honour.
 pub const RESUMABLE: &str = "resumable";
 
+/// A client that sends this header gets its session's settings in each FlightInfo's `app_metadata`. If it sends them back
+/// in the header, they hold on a new connection too.
+pub const SETTINGS_HEADER: &str = "collet-settings";
+
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const PING: Duration = Duration::from_secs(2);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);

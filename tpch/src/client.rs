@@ -19,7 +19,7 @@ use tonic::transport::Channel;
 const RESTART_WAIT: Duration = Duration::from_secs(30);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 
-/// One connection, and so one session: a `SET` lasts as long as the client.
+/// One session: a `SET` lasts as long as the client, even if the connection is made again.
 pub struct Client {
     service: FlightSqlServiceClient<Channel>,
 }
@@ -29,12 +29,15 @@ impl Client {
         let connected = link::endpoint(url)?.connect().await;
         let channel = connected.map_err(|error| anyhow!("cannot connect to {url}: {}", root_cause(&error)))?;
         let service = FlightServiceClient::new(channel).max_decoding_message_size(link::MAX_MESSAGE_BYTES);
-        Ok(Client { service: FlightSqlServiceClient::new_from_inner(service) })
+        let mut service = FlightSqlServiceClient::new_from_inner(service);
+        service.set_header(link::SETTINGS_HEADER, "");
+        Ok(Client { service })
     }
 
     /// Starts one statement. Dropping the stream cancels it. An error from the server has just the server's message.
     pub async fn query(&mut self, sql: &str) -> Result<(SchemaRef, BoxStream<'static, Result<RecordBatch>>)> {
         let mut info = self.service.execute(sql.to_owned(), None).await.map_err(describe)?;
+        self.service.set_header(link::SETTINGS_HEADER, String::from_utf8_lossy(&info.app_metadata));
         let endpoints = std::mem::take(&mut info.endpoint);
         let schema = if info.schema.is_empty() { Schema::empty() } else { info.try_decode_schema()? };
         let service = self.service.clone();
@@ -63,6 +66,7 @@ async fn fetch(
     loop {
         let start = async {
             let mut batches = service.do_get(ticket.clone()).await?;
+            first_loss = None;
             Ok(stream::iter(batches.try_next().await?).map(Ok).chain(batches).boxed())
         };
         match start.await {

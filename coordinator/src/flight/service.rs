@@ -19,7 +19,7 @@ use arrow_flight::{
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 use bytes::Bytes;
-use collet_proto::link::RESUMABLE;
+use collet_proto::link::{RESUMABLE, SETTINGS_HEADER};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use prost::Message;
@@ -111,7 +111,15 @@ impl FlightService for Service {
     }
 
     async fn get_flight_info(&self, request: Request<FlightDescriptor>) -> Result<Response<FlightInfo>, Status> {
+        let carried = request.metadata().get(SETTINGS_HEADER).cloned();
         let (session, descriptor) = (session(&request)?, request.into_inner());
+        if let Some(carried) = carried.as_ref().filter(|carried| !carried.is_empty()) {
+            let changes =
+                BASE64_STANDARD_NO_PAD.decode(carried).ok().and_then(|json| serde_json::from_slice(&json).ok());
+            session.restore(
+                changes.ok_or_else(|| Error::invalid(format!("the {SETTINGS_HEADER} header is unreadable")))?,
+            )?;
+        }
         let (schema, ticket) = match command(&descriptor.cmd)? {
             Command::CommandStatementQuery(statement) => self.execute(&session, statement.query).await?,
             Command::CommandPreparedStatementQuery(prepared) => {
@@ -122,7 +130,10 @@ impl FlightService for Service {
         };
         let endpoint = FlightEndpoint::new().with_ticket(Ticket::new(ticket.encode_to_vec()));
         let endpoint = if session.has_journal() { endpoint.with_app_metadata(RESUMABLE) } else { endpoint };
-        let info = FlightInfo::new().try_with_schema(&schema).map_err(Error::from)?;
+        let mut info = FlightInfo::new().try_with_schema(&schema).map_err(Error::from)?;
+        if carried.is_some() {
+            info.app_metadata = BASE64_STANDARD_NO_PAD.encode(serde_json::json!(session.changes()).to_string()).into();
+        }
         Ok(Response::new(info.with_endpoint(endpoint).with_descriptor(descriptor).with_ordered(true)))
     }
 

@@ -155,6 +155,20 @@ impl Session {
         *self.user.lock() = user;
     }
 
+    pub(crate) fn changes(&self) -> Vec<(String, String)> {
+        self.settings.lock().changes()
+    }
+
+    /// Takes on the [`Self::changes`] of the client's earlier session.
+    pub(crate) fn restore(&self, changes: Vec<(String, String)>) -> Result<(), Error> {
+        if changes != self.changes() {
+            let mut settings = self.shared.defaults.clone();
+            changes.iter().try_for_each(|(name, value)| settings.set(name, value))?;
+            *self.settings.lock() = settings;
+        }
+        Ok(())
+    }
+
     /// Forgets every `SET`.
     pub(crate) fn reset(&self) {
         *self.settings.lock() = self.shared.defaults.clone();

@@ -85,6 +85,17 @@ async fn a_query_that_started_over_resumes_from_its_new_stages() {
     rig.assert_nothing_leaked().await;
 }
 
+#[tokio::test]
+async fn a_clients_settings_outlast_its_connection() {
+    let mut rig = Rig::new().await;
+    let mut session = rig.coordinator().session().await;
+    session.text("SET collet.priority = 77").await;
+    rig.take_coordinator().kill();
+    rig.restart_coordinator().await;
+    let setting = "SELECT value FROM information_schema.df_settings WHERE name = 'collet.priority'";
+    assert_eq!(session.text(setting).await, "77");
+}
+
 async fn flight(rig: &mut Rig) -> FlightSqlServiceClient<Channel> {
     let endpoint = collet_proto::link::endpoint(&rig.coordinator().url()).unwrap();
     FlightSqlServiceClient::new(endpoint.connect().await.unwrap())

@@ -1,15 +1,20 @@
 //! Picks the next task to start, and the executor for it.
 
+use std::time::Duration;
+
 use collet_planner::Speculation;
 use collet_proto::wire::{self, to_worker::Message};
-use collet_proto::{NodeId, StageId};
+use collet_proto::{AttemptId, NodeId, StageId};
 
 use super::nodes::{Lane, Lease};
 use super::sharing::window;
+use super::stage::MOST_ATTEMPTS;
 use super::{Action, Query, Scheduler, StageRun, Time};
 
 /// A query may run beside the slots until its tasks have had this much input: a few row groups.
 const EXPRESS_BYTES: u64 = 32 << 20;
+/// How long a task that ran out of memory holds up other queries, in the hope of an idle executor.
+const ALONE_WAIT: Duration = Duration::from_secs(1);
 /// How many pending tasks are searched for one whose data an executor with room may have cached.
 const LOOKAHEAD: usize = 32;
 /// The record of where data was scanned is begun afresh at this size.
@@ -87,9 +92,12 @@ impl Scheduler {
         query.stragglers.iter().find_map(|straggler| {
             let (run, index) = (&query.stages[&straggler.task.stage], straggler.task.index);
             let live = run.live(index);
-            let may_copy = live.clone().any(|attempt| attempt.id == *straggler) && !run.tasks[index as usize].alone;
+            let task = &run.tasks[index as usize];
+            let is_live = live.clone().any(|attempt| attempt.id == *straggler);
+            let may_copy = is_live && task.alone.is_none() && task.attempts < MOST_ATTEMPTS / 2;
             (may_copy && query.has_inputs(run) && !run.waits_for_phase(index)).then_some(())?;
-            let executor = self.nodes.fast_below(limit).find(|&id| live.clone().all(|rival| rival.executor != id))?;
+            let is_other = |&id: &NodeId| task.failed_on != Some(id) && live.clone().all(|rival| rival.executor != id);
+            let executor = self.nodes.fast_below(limit).find(is_other)?;
             Some(Choice { stage: run.stage.id, index, executor: Some(executor), lane: Lane::Slot })
         })
     }
@@ -97,14 +105,19 @@ impl Scheduler {
     fn choose_fresh(&self, now: Time, query: &Query, run: &StageRun, slots: usize, limit: i64) -> Option<Choice> {
         let choice = |index, executor, lane| Some(Choice { stage: run.stage.id, index, executor, lane });
         let first = run.next_tasks(window(slots)).next()?;
-        if run.tasks[first as usize].alone {
-            let is_idle = |&id: &NodeId| self.nodes.get(id).is_some_and(|node| node.running.is_empty());
-            return choice(first, self.nodes.fast_below(0).find(is_idle), Lane::Alone);
+        if let Some(since) = run.tasks[first as usize].alone {
+            // After that wait it makes do with an executor on which its own query runs nothing.
+            let is_patient = now.since(since) < ALONE_WAIT;
+            let bothers = |other: &AttemptId| is_patient || other.task.query == query.record.id;
+            let is_clear = |&id: &NodeId| self.nodes.get(id).is_some_and(|node| !node.running.keys().any(bothers));
+            let executor = self.nodes.fast_below(limit).find(is_clear);
+            return choice(first, executor, Lane::Alone).filter(|_| executor.is_some() || is_patient);
         }
         let has_choice = self.nodes.cluster(false).is_some_and(|cluster| cluster.executors > 1);
         let suits = |index: u32, id: NodeId| !has_choice || run.tasks[index as usize].failed_on != Some(id);
         let with_room = |limit: i64| {
-            let tasks = || run.next_tasks(window(slots)).take(LOOKAHEAD).filter(|&it| !run.tasks[it as usize].alone);
+            let tasks =
+                || run.next_tasks(window(slots)).take(LOOKAHEAD).filter(|&it| run.tasks[it as usize].alone.is_none());
             self.nodes.fast_below(limit).next()?;
             let home = |index: u32| self.homes.get(&run.stage.tasks[index as usize].affinity?).copied();
             let mut homed = tasks().map_while(|index| Some((index, home(index)?)));

@@ -144,7 +144,7 @@ impl Scheduler {
         let Some(query) = self.queries.get_mut(&id) else { return };
         let Some(run) = query.stages.get_mut(&stage) else { return };
         let has_rival = run.live(index).count() > 1;
-        if has_rival || !std::mem::replace(&mut run.tasks[index as usize].alone, true) {
+        if has_rival || run.tasks[index as usize].alone.replace(now).is_none() {
             return self.retry(now, ended, Blame::Neither, Failure::Task(error));
         }
         // Another plan may give rows in another order, so it cannot go on where this one left off.
@@ -169,7 +169,7 @@ impl Scheduler {
         run.abandon(now, place);
         let has_rival = run.live(id.task.index).next().is_some();
         let task = &mut run.tasks[id.task.index as usize];
-        task.failures += u32::from(blame == Blame::Own);
+        task.failures += u32::from(blame == Blame::Own && !has_rival);
         task.failed_on = (blame != Blame::Neither).then_some(executor);
         if !has_rival && (task.failures >= MOST_FAILURES || task.attempts >= MOST_ATTEMPTS) {
             self.fail(now, id.task.query, failure);

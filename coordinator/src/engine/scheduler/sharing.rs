@@ -85,12 +85,16 @@ impl Share {
 }
 
 impl Scheduler {
-    pub(super) fn submit(&mut self, now: Time, query: Query) {
+    pub(super) fn submit(&mut self, now: Time, mut query: Query) {
         let (id, queued) = (query.record.id, self.queries.values().filter(|query| query.is_queued()).count());
+        let is_users_first = !self.users.contains_key(&query.terms.user);
         self.dormant.remove(&id);
-        self.users.entry(query.terms.user.clone()).or_default();
+        // A newcomer's turn is ahead of the clock. Otherwise a stream of them would starve everyone else.
+        query.share.next_turn = self.query_turn + query.terms.turn();
+        self.users.entry(query.terms.user.clone()).or_insert(Share { running: 0, next_turn: self.user_turn + 1 });
         self.queries.insert(id, query);
-        if queued >= MOST_QUEUED {
+        // Anyone can claim a new name, so first queries have a limit too.
+        if queued >= MOST_QUEUED && !is_users_first || self.users.len() > MOST_QUEUED {
             self.fail(now, id, Failure::QueueFull(queued));
         }
     }

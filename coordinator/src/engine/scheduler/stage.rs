@@ -57,8 +57,8 @@ pub struct TaskRun {
     /// The attempts that failed for a reason of their own or their executor's, and where the last one did.
     pub failures: u32,
     pub failed_on: Option<NodeId>,
-    /// It ran out of memory in company, and must now have its executor to itself.
-    pub alone: bool,
+    /// When it ran out of memory in company. It must now have its executor to itself.
+    pub alone: Option<Time>,
     /// Its running attempts, by their place in the record.
     live: Vec<usize>,
 }

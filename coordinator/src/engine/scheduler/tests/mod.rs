@@ -451,6 +451,38 @@ fn a_task_goes_where_its_data_was_scanned_before() {
 }
 
 #[test]
+fn a_stream_of_new_queries_does_not_starve_an_old_one() {
+    let mut sim = Sim::new(1, stage(1, Exchange::Gather, 20));
+    (2..6).for_each(|query| sim.start(query, terms(), 1));
+    let mut newest = 5;
+    for _ in 0..200 {
+        for (executor, attempt) in sim.running() {
+            sim.step(Event::Reported(executor, report(attempt, Ok(ten_rows()))));
+            if attempt.task.query != QUERY {
+                newest += 1;
+                sim.start(newest, terms(), 1);
+                sim.step(Event::Cancelled(attempt.task.query));
+            }
+        }
+    }
+    assert!(sim.log.iter().any(|line| line == "plan 2, stage 1 has 200 rows"));
+}
+
+#[test]
+fn a_task_that_waits_to_be_alone_holds_other_queries_up_only_briefly() {
+    let mut sim = Sim::default();
+    sim.join(SHUFFLE, Role::Shuffle);
+    sim.step(Event::Joined(NodeId(0), wire::Hello { slots: 4, ..wire::Hello::default() }));
+    sim.submit(QUERY, terms());
+    sim.plan(1, stage(1, Exchange::Gather, 2));
+    sim.report(0, [1, 0, 0], Err(TaskError::OutOfMemory("a table".into())));
+    sim.start(2, terms(), 2);
+    let held_up = sim.running().len();
+    sim.wait(1);
+    assert!(held_up < 3 && sim.running().len() == 3, "{held_up}, then {:?}", sim.running());
+}
+
+#[test]
 fn a_query_keeps_within_its_slots() {
     let mut sim = Sim::new(6, stage(1, Exchange::Gather, 1));
     sim.start(2, Terms { max_slots: 2.try_into().ok(), ..terms() }, 50);
