@@ -8,10 +8,12 @@ use std::sync::{Arc, OnceLock};
 
 use arrow::datatypes::FieldRef;
 use collet_storage::{Split, Table};
-use datafusion::common::{Column, JoinType, NullEquality, Result};
+use datafusion::common::{Column, DFSchema, JoinType, NullEquality, Result};
 use datafusion::logical_expr::{Expr, LogicalPlan, SortExpr};
+use itertools::Itertools;
 
 use crate::estimate::{self, ColumnEstimate, Estimate};
+use crate::lower::logical_schema;
 use crate::stage::Finished;
 
 pub(crate) type PlanRef = Arc<Plan>;
@@ -238,6 +240,11 @@ impl Plan {
     /// The stage that this node reads, if it has finished.
     pub fn finished(&self) -> Option<&Arc<Finished>> {
         if let Source::Finished { stage, .. } = &self.as_read()?.source { Some(stage) } else { None }
+    }
+
+    /// For finding the types of expressions. Until it is pruned, a node may have a column twice.
+    pub fn schema(&self) -> Result<Arc<DFSchema>> {
+        logical_schema(&self.columns.iter().unique_by(|field| field.name()).cloned().collect_vec())
     }
 
     pub fn has(&self, name: &str) -> bool {

@@ -9,7 +9,6 @@ use itertools::Itertools;
 
 use super::Importer;
 use crate::exprs::substitute;
-use crate::lower::logical_schema;
 use crate::plan::{Aggregate, Node, Plan, PlanRef, column, names, position};
 use crate::rules::Rule;
 use crate::rules::regroup::{Halves, can_split, compute_as};
@@ -30,7 +29,7 @@ impl Importer<'_> {
         };
         let finest = |values| Plan::new(Node::Aggregate(Aggregate::new(keys.to_vec(), values)), vec![input.clone()]);
         let (rows, groups) = (input.estimate().rows, finest(Vec::new()).estimate().rows);
-        let schema = logical_schema(&input.columns)?;
+        let schema = input.schema()?;
         let fires = self.settings.allows(Rule::GroupOnce)
             && !keys.is_empty()
             && (count >= MANY_SETS || count > 1 && 4.0 * groups <= rows)
@@ -38,7 +37,7 @@ impl Importer<'_> {
         if !fires {
             return Ok(None);
         }
-        let halves = Halves::of(&aggregate.values, &input.columns, self.names)?;
+        let halves = Halves::of(&aggregate.values, input, self.names)?;
         let finest = finest(halves.finer.clone());
         let is_rollup = matches!(sets, GroupingSet::Rollup(keys) if keys.len() < 64 && keys.iter().all_unique());
         // Whether the groups are many is known only once the rows have been filtered, so the scans' size decides too.
@@ -88,7 +87,7 @@ impl Importer<'_> {
     /// Combines groups that differ only in their last key. `rows` has `keys` keys and then a part of each value.
     fn coarser(&mut self, rows: PlanRef, keys: usize, halves: &Halves) -> Result<PlanRef> {
         let parts = halves.finer.iter().map(|(field, _)| Arc::clone(field)).collect_vec();
-        let schema = logical_schema(&rows.columns)?;
+        let schema = rows.schema()?;
         let mut values = Vec::new();
         for (_, combine) in &halves.combined {
             let value = substitute(combine, |name| Some(column(rows.columns[keys + position(&parts, name)?].name())))?;

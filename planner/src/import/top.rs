@@ -13,7 +13,6 @@ use datafusion::logical_expr::{Expr, ExprSchemable, SortExpr};
 use super::Importer;
 use crate::estimate::Known;
 use crate::exprs::{cannot_fail, inline};
-use crate::lower::logical_schema;
 use crate::plan::{Node, Plan, PlanRef, Read, Source, column, columns_in, position};
 use crate::rules::Rule;
 
@@ -36,7 +35,7 @@ impl Importer<'_> {
         };
         let narrow = stored(columns_in(read.filter.iter().chain([&key])).into_iter().collect())?;
         let wide = stored(scan.columns.iter().map(|field| field.name().as_str()).collect())?;
-        let (rows, field) = (scan.estimate().rows, key.to_field(logical_schema(&scan.columns)?.as_ref())?.1);
+        let (rows, field) = (scan.estimate().rows, key.to_field(scan.schema()?.as_ref())?.1);
         let ties = rows / Known::of([scan.as_ref()]).expr(&key).domain;
         let pays = wide >= PAYLOAD_RATIO * narrow.max(1)
             && read.base.rows * scan.estimate().row_bytes() > self.large_bytes()
@@ -66,7 +65,7 @@ impl Importer<'_> {
 /// hide an error.
 fn scan_below(input: &PlanRef, keys: &[SortExpr]) -> Result<Option<(PlanRef, Expr)>> {
     let is_safe = |plan: &Plan, exprs: Vec<&Expr>| -> Result<bool> {
-        let schema = logical_schema(&plan.columns)?;
+        let schema = plan.schema()?;
         Ok(exprs.into_iter().all(|expr| cannot_fail(expr, &schema)))
     };
     if keys.is_empty() || !is_safe(input, keys.iter().map(|key| &key.expr).collect())? {

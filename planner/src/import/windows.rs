@@ -11,7 +11,6 @@ use itertools::Itertools;
 
 use super::{Imported, Importer};
 use crate::exprs::{cannot_fail, groups_exactly, substitute};
-use crate::lower::logical_schema;
 use crate::plan::{Aggregate, Join, Leaders, Library, Node, Plan, PlanRef, column, names, position};
 use crate::rules::{Rule, regroup};
 
@@ -32,7 +31,7 @@ fn as_window(plan: &Plan) -> Result<Option<Window<'_>>> {
     let Ok(keys) = functions.iter().map(|function| &function.params.partition_by).all_equal_value() else {
         return Ok(None);
     };
-    let schema = logical_schema(&input.columns)?;
+    let schema = input.schema()?;
     let is_key = |key: &Expr| !key.is_volatile() && key.get_type(&schema).is_ok_and(|kind| groups_exactly(&kind));
     Ok(keys.iter().all(is_key).then_some(Window { library, input, functions }))
 }
@@ -42,7 +41,7 @@ impl Importer<'_> {
     pub(super) fn join_totals(&mut self, imported: Imported) -> Result<Imported> {
         let plan = Arc::clone(&imported.plan);
         let Some(Window { library, input, functions }) = as_window(&plan)? else { return Ok(imported) };
-        let (schema, bytes) = (logical_schema(&input.columns)?, input.estimate().bytes());
+        let (schema, bytes) = (input.schema()?, input.estimate().bytes());
         let total = |function| as_aggregate(function).filter(|value| regroup::can_split(value, &schema));
         let values = functions.iter().map(total).collect::<Option<Vec<_>>>();
         let Some(values) = values.filter(|_| self.settings.allows(Rule::WindowJoin) && bytes > self.large_bytes())
@@ -83,7 +82,7 @@ impl Importer<'_> {
         let limits = ranks.filter_map(|(field, function)| Some((last_rank(predicate, field.name())?, function)));
         let Some((places, function)) = limits.min_by_key(|&(places, _)| places) else { return Ok(Arc::clone(plan)) };
         let (partition, order) = (&function.params.partition_by, &function.params.order_by);
-        let schema = logical_schema(&input.columns)?;
+        let schema = input.schema()?;
         // A rank depends on no row after its own. Any other function could miss the rows that are dropped.
         let is_rank = |other: &WindowFunction| {
             matches!(other.fun.name(), "row_number" | "rank" | "dense_rank") && &other.params.order_by == order

@@ -16,12 +16,13 @@ use super::regroup::{self, Halves};
 use crate::estimate::Known;
 use crate::exprs::{cannot_fail, groups_exactly, inline};
 use crate::import::Names;
-use crate::lower::logical_schema;
 use crate::plan::{Aggregate, Join, Node, Phase, Plan, PlanRef, column, columns_in, names};
 
 /// Costs are for one row, where hashing and comparing eight bytes of key costs 1.
 const JOIN_COST: f64 = 2.0;
 const EXCHANGE_COST: f64 = 4.0;
+/// Several tasks meet each group, and each sends a row for it.
+const TASKS_PER_GROUP: f64 = 2.0;
 /// What a lookup costs besides in a table of more than [`CACHED_ROWS`].
 const MISS_COST: f64 = 3.0;
 const CACHED_ROWS: f64 = 50_000.0;
@@ -53,7 +54,7 @@ pub(crate) fn push(plan: &PlanRef, names: &mut Names, large_bytes: f64, changes:
     }
     let Some(site) = best else { return Ok(plan) };
     changes.push(site.explain());
-    let halves = Halves::of(&site.values, &site.input.columns, names)?;
+    let halves = Halves::of(&site.values, &site.input, names)?;
     let joined = site.build(halves.finer.clone());
     halves.combine(aggregate, joined)
 }
@@ -125,7 +126,7 @@ impl Site {
 
     /// The cost with an early aggregate here, over the cost without. `None` if there can be none.
     fn share_of_cost(&self) -> Result<Option<f64>> {
-        let (keys, schema) = (self.keys(), logical_schema(&self.input.columns)?);
+        let (keys, schema) = (self.keys(), self.input.schema()?);
         // The values will be computed for rows that the joins would have dropped.
         let is_safe = |value: &Expr| match value {
             Expr::AggregateFunction(AggregateFunction { params, .. }) if regroup::can_split(value, &schema) => {
@@ -140,7 +141,8 @@ impl Site {
             && self.values.iter().all(|(_, value)| is_safe(value));
         Ok(is_possible.then(|| {
             let (rows, groups) = (self.input.estimate().rows, self.aggregate(Vec::new()).estimate().rows);
-            let early = rows * grouping_cost(&keys, &self.input, groups) + groups * EXCHANGE_COST;
+            let early =
+                rows * grouping_cost(&keys, &self.input, groups) + rows.min(TASKS_PER_GROUP * groups) * EXCHANGE_COST;
             early / self.cost_above + groups / rows
         }))
     }

@@ -41,9 +41,9 @@ pub(crate) struct Halves {
 }
 
 impl Halves {
-    /// `fields` are the columns that the values are over.
-    pub fn of(values: &[(FieldRef, Expr)], fields: &[FieldRef], names: &mut Names) -> Result<Self> {
-        let schema = logical_schema(fields)?;
+    /// The values are over the columns of `input`.
+    pub fn of(values: &[(FieldRef, Expr)], input: &Plan, names: &mut Names) -> Result<Self> {
+        let schema = input.schema()?;
         let mut halves = Self { finer: Vec::new(), combined: Vec::new(), results: Vec::new() };
         for (field, value) in values {
             let Expr::AggregateFunction(AggregateFunction { func, params }) = value else { continue };
@@ -102,7 +102,7 @@ impl Halves {
 
 /// Adds columns to a plan, each cast to the type of its field.
 pub(crate) fn compute_as(mut computed: Vec<(FieldRef, Expr)>, input: PlanRef) -> Result<PlanRef> {
-    let schema = logical_schema(&input.columns)?;
+    let schema = input.schema()?;
     for (field, expr) in &mut computed {
         *expr = expr.clone().cast_to(field.data_type(), schema.as_ref())?;
     }
