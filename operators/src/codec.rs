@@ -59,7 +59,7 @@ pub(crate) fn decode<M: Message + Default>(bytes: &[u8]) -> Result<M> {
 /// One node of a plan. DataFusion has no wire form for the two halves of a recursive query, so they get one here.
 #[derive(Message)]
 struct Node {
-    #[prost(oneof = "Operator", tags = "1, 2, 3, 4, 5, 8, 9")]
+    #[prost(oneof = "Operator", tags = "1, 2, 3, 4, 5, 6, 8, 9")]
     operator: Option<Operator>,
     #[prost(oneof = "Foreign", tags = "10, 11, 12")]
     foreign: Option<Foreign>,

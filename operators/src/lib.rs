@@ -5,6 +5,7 @@
 //!
 //! What to run is the `planner` crate's business, and when to run it the `executor` crate's.
 
+mod aggregate;
 mod buckets;
 mod codec;
 mod integers;
@@ -21,6 +22,7 @@ mod task;
 mod window;
 mod write;
 
+pub use aggregate::Aggregate;
 pub use codec::{encode_expr, encode_schema};
 pub use join::{Join, Sharing, emits_build_rows};
 pub use leaders::Leaders;

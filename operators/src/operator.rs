@@ -20,7 +20,7 @@ use futures::StreamExt;
 
 use crate::shared::reserve;
 use crate::task::{Batches, Task};
-use crate::{Join, Leaders, Read, Window, conform};
+use crate::{Aggregate, Join, Leaders, Read, Window, conform};
 
 #[derive(Clone, PartialEq, prost::Oneof)]
 pub enum Operator {
@@ -34,6 +34,8 @@ pub enum Operator {
     Claim(Claim),
     #[prost(message, tag = "5")]
     Store(Store),
+    #[prost(message, tag = "6")]
+    Aggregate(Aggregate),
     #[prost(message, tag = "8")]
     Leaders(Leaders),
     #[prost(message, tag = "9")]
@@ -138,6 +140,7 @@ impl ExecutionPlan for OperatorExec {
         match self.operator {
             Operator::Read(_) => "Read",
             Operator::Join(_) => "Join",
+            Operator::Aggregate(_) => "Aggregate",
             Operator::Concat(_) => "Concat",
             Operator::Claim(_) => "Claim",
             Operator::Store(_) => "Store",
@@ -169,6 +172,7 @@ impl ExecutionPlan for OperatorExec {
         let batches = match &self.operator {
             Operator::Read(read) => read.execute(self.schema(), context),
             Operator::Join(join) => join.execute(&self.inputs[0], &self.inputs[1], self.schema(), context),
+            Operator::Aggregate(aggregate) => aggregate.execute(&self.inputs[0], self.schema(), context),
             Operator::Claim(claim) => claim.execute(&self.inputs[0], context),
             Operator::Store(store) => store.execute(&self.inputs[0], context),
             Operator::Leaders(leaders) => leaders.execute(&self.inputs[0], context),

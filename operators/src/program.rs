@@ -12,6 +12,7 @@ use datafusion::physical_plan::ExecutionPlan;
 use prost::Message;
 
 use crate::Ranges;
+use crate::aggregate::checked_sum;
 use crate::codec::{decode, decode_plan, encode_plan};
 use crate::operator::{Operator, OperatorExec};
 use crate::task::Task;
@@ -98,13 +99,15 @@ impl Program {
                 }
             }
         }
+        let mut aggregates = session.aggregate_functions().clone();
+        aggregates.insert("sum".into(), checked_sum());
         Ok(Arc::new(TaskContext::new(
             None,
             String::new(),
             config,
             functions,
             session.higher_order_functions().clone(),
-            session.aggregate_functions().clone(),
+            aggregates,
             session.window_functions().clone(),
             Arc::clone(session.runtime_env()),
         )))

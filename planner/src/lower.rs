@@ -269,7 +269,7 @@ impl Lowering {
         let partial = pair.children().first().and_then(|child| child.downcast_ref::<AggregateExec>());
         let partial = partial.ok_or_else(|| internal_datafusion_err!("an aggregate was not planned in two phases"))?;
         let (mode, groups, input) = match aggregate.phase {
-            Phase::Partial => return Ok(Arc::clone(pair.children()[0])),
+            Phase::Partial => return operators::Aggregate::plan(partial.clone()),
             Phase::Whole => (AggregateMode::Single, partial.group_expr().clone(), Arc::clone(partial.input())),
             Phase::Final(_) => {
                 (AggregateMode::Final, partial.group_expr().as_final(), rename(input, partial.schema().fields())?)
@@ -278,7 +278,7 @@ impl Lowering {
         let (exprs, filters) = (partial.aggr_expr().to_vec(), partial.filter_expr().to_vec());
         let exec = AggregateExec::try_new(mode, groups, exprs, filters, input, partial.input_schema())?;
         let fields = aggregate.keys.iter().chain(aggregate.values.iter().map(|(field, _)| field));
-        rename(Arc::new(exec), &fields.cloned().collect_vec())
+        rename(operators::Aggregate::plan(exec)?, &fields.cloned().collect_vec())
     }
 
     fn sort(&self, keys: &[SortExpr], fetch: Option<usize>, input: Exec) -> Result<Exec> {
