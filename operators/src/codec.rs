@@ -23,6 +23,7 @@ use datafusion_proto::protobuf::physical_plan_node::PhysicalPlanType;
 use datafusion_proto::protobuf::{self, PhysicalExprNode, PhysicalPlanNode};
 use prost::Message;
 
+use crate::decimal::narrowed;
 use crate::operator::{Operator, OperatorExec};
 use crate::task::Task;
 
@@ -41,7 +42,7 @@ pub fn encode_expr(expr: &Arc<dyn PhysicalExpr>) -> Result<Bytes> {
 }
 
 pub(crate) fn decode_expr(bytes: &[u8], schema: &Schema, context: &TaskContext) -> Result<Arc<dyn PhysicalExpr>> {
-    Flat.default_proto_to_physical_expr(&decode(bytes)?, schema, &PhysicalPlanDecodeContext::new(context, LIBRARY))
+    Flat.proto_to_physical_expr(&decode(bytes)?, schema, &PhysicalPlanDecodeContext::new(context, LIBRARY))
 }
 
 pub(crate) fn decode_exprs(
@@ -171,11 +172,12 @@ impl PhysicalProtoConverterExtension for Flat {
         schema: &Schema,
         context: &PhysicalPlanDecodeContext,
     ) -> Result<Arc<dyn PhysicalExpr>> {
-        match &proto.expr_type {
+        let expr = match &proto.expr_type {
             Some(ExprType::Extension(wrapped)) => {
                 self.default_proto_to_physical_expr(&decode(&wrapped.expr)?, schema, context)
             }
             _ => self.default_proto_to_physical_expr(proto, schema, context),
-        }
+        };
+        narrowed(expr?, schema)
     }
 }

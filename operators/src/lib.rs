@@ -8,6 +8,7 @@
 mod aggregate;
 mod buckets;
 mod codec;
+mod decimal;
 mod integers;
 mod join;
 mod key_set;
