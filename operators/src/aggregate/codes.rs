@@ -1,6 +1,7 @@
 //! Turns each row's key into one 64-bit code: the key itself where it can be packed, and otherwise a hash of it.
 
 use std::hash::BuildHasher;
+use std::hint::black_box;
 
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array};
 use arrow::buffer::{Buffer, NullBuffer};
@@ -204,6 +205,8 @@ pub(super) fn hash(keys: &[ArrayRef], seed: u64, codes: &mut Vec<u64>) {
         match key.data_type() {
             DataType::Utf8View | DataType::BinaryView => {
                 let (views, buffers) = views(key);
+                // Strings that a join gathered lie far apart. Their cache misses overlap only in a loop this short.
+                black_box(views.iter().filter_map(|&view| long_string(view, buffers)).fold(0, |all, s| all ^ s[0]));
                 let add = |code, view| match long_string(view, buffers) {
                     Some(string) => mix(code, strings.hash_one(string)),
                     None => wide(code, view),

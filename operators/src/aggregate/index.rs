@@ -10,6 +10,8 @@ const CACHED_CODES_PER_GROUP: u64 = 32;
 const CACHED_CODES: u64 = 1 << 22;
 /// At this density it is no larger than a hash table that has just grown.
 const CODES_PER_GROUP: u64 = 8;
+/// A hash table this small grows fourfold, since moving its slots costs more than the memory does.
+const ROOMY_GROUPS: usize = 1 << 18;
 const MISSING: usize = usize::MAX;
 
 /// Where the rows of a batch belong.
@@ -71,7 +73,7 @@ impl Index {
     fn prepare(&mut self, codes: &[u64], capacity: u64) {
         let most = self.codes.len() + codes.len();
         let affordable = (CACHED_CODES_PER_GROUP * most as u64).min(CACHED_CODES).max(CODES_PER_GROUP * most as u64);
-        let wanted_slots = (2 * most).next_power_of_two().max(2);
+        let wanted_slots = (if most < ROOMY_GROUPS { 4 * most } else { 2 * most }).next_power_of_two().max(2);
         match &mut self.lookup {
             Lookup::Runs if self.codes.last().into_iter().chain(codes).is_sorted() => {}
             Lookup::Direct(entries) if capacity <= affordable.max(entries.len() as u64) => {
@@ -82,7 +84,7 @@ impl Index {
                 self.codes.iter().zip(1..).for_each(|(&code, entry)| entries[code as usize] = entry);
                 self.lookup = Lookup::Direct(entries);
             }
-            Lookup::Slots(slots) if slots.len() >= wanted_slots => {}
+            Lookup::Slots(slots) if slots.len() >= 2 * most => {}
             // The old slots are nearly in order of tag, so this writes the new ones from start to end.
             Lookup::Slots(slots) => *slots = slots_of(slots.iter().copied().filter(|&slot| slot != 0), wanted_slots),
             _ => {

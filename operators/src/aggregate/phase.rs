@@ -22,10 +22,10 @@ use super::totals::{Lists, Total};
 use crate::conform;
 use crate::task::{Batches, evaluate};
 
-/// A partial phase that has read this many rows and merged under one in twenty is not worth its table: its keys have
-/// over half a million values, which is about as many as a task has rows.
+/// A partial phase that has read this many rows and merged under one in ten is not worth its table: its keys have
+/// over 300,000 values, which is about as many as a task has rows.
 const TRIAL_ROWS: usize = 1 << 16;
-const ROWS_PER_MERGE: usize = 20;
+const ROWS_PER_MERGE: usize = 10;
 /// It then passes this many rows on as they are, and tries again.
 const RESTING_ROWS: usize = 32 * TRIAL_ROWS;
 /// A partial phase starts afresh at this size, where its table has outgrown the caches.
