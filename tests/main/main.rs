@@ -5,6 +5,7 @@
 mod catalog;
 mod command_line;
 mod corpus;
+mod decimals;
 #[cfg(target_os = "linux")]
 mod faults;
 mod harness;

@@ -261,8 +261,8 @@ fn views(key: &ArrayRef) -> (&[u128], &[Buffer]) {
     }
 }
 
-/// The bytes that a view points to, unless it holds them itself.
+/// The bytes that a view points to, unless it holds them itself. The view of a NULL may point nowhere.
 fn long_string(view: u128, buffers: &[Buffer]) -> Option<&[u8]> {
     let (length, buffer, offset) = (view as u32, (view >> 64) as u32, (view >> 96) as usize);
-    (length > INLINE_BYTES).then(|| &buffers[buffer as usize][offset..offset + length as usize])
+    (length > INLINE_BYTES).then(|| buffers.get(buffer as usize)?.get(offset..offset + length as usize))?
 }
