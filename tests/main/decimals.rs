@@ -13,6 +13,7 @@ async fn a_sum_that_overflows_is_an_error_wherever_it_stands() {
         "SELECT sum(n) FROM rows GROUP BY id / 2",
         "SELECT sum(n), median(id) FROM rows GROUP BY ROLLUP (id)",
         "SELECT sum(n) OVER (ORDER BY id ROWS 1 PRECEDING) FROM rows",
+        "SELECT sum(n) OVER (ORDER BY id ROWS 1000 PRECEDING) FROM rows",
     ] {
         let error = session.error(&query.replace("rows", rows)).await;
         assert!(error.contains("overflows 38 digits"), "{query}: {error}");

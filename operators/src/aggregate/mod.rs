@@ -30,7 +30,7 @@ use futures::{StreamExt, TryStreamExt};
 
 use self::keys::held_type;
 use self::phase::{Phase, assemble, states_schema};
-pub(crate) use self::sum::checked_sum;
+pub(crate) use self::sum::{checked_sum, fits, overflow};
 use crate::codec::{decode_plan, encode_plan};
 use crate::task::Batches;
 use crate::{Operator, conform};

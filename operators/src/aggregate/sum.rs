@@ -14,7 +14,7 @@ use datafusion::logical_expr::{
 };
 use datafusion::physical_expr::NullState;
 
-pub(super) fn overflow() -> DataFusionError {
+pub(crate) fn overflow() -> DataFusionError {
     exec_datafusion_err!("a sum of decimals overflows 38 digits; cast its argument to DOUBLE or to a smaller scale")
 }
 
@@ -33,7 +33,7 @@ fn checked_scale(arguments: &AccumulatorArgs) -> Option<i8> {
     }
 }
 
-fn fits(sum: i128) -> bool {
+pub(crate) fn fits(sum: i128) -> bool {
     Decimal128Type::is_valid_decimal_precision(sum, DECIMAL128_MAX_PRECISION)
 }
 

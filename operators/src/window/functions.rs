@@ -1,5 +1,6 @@
 //! The value of each window function for a run of sorted rows.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -12,6 +13,7 @@ use bytes::Bytes;
 use datafusion::common::{Result, internal_datafusion_err};
 use itertools::Itertools;
 
+use crate::aggregate::{fits, overflow};
 use crate::integers::integers;
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -146,7 +148,7 @@ impl WindowFunction {
         Arc::new(Float64Array::new(results.collect(), Some(filled(&totals))))
     }
 
-    /// Sums wrap round, as those of an aggregate do.
+    /// As in an aggregate, a sum of integers wraps round and one of decimals must fit.
     fn exact(&self, argument: &ArrayRef, layout: &Layout, kind: &DataType, carry: &mut Carry) -> Result<ArrayRef> {
         let values = match argument.as_primitive_opt::<Decimal128Type>() {
             Some(decimals) => decimals.values().to_vec(),
@@ -156,11 +158,21 @@ impl WindowFunction {
                 values.values().iter().map(|&value| value.into()).collect()
             }
         };
+        let wrapped = Cell::new(false);
+        let add = |a: i128, b: i128| {
+            a.checked_add(b).unwrap_or_else(|| {
+                wrapped.set(true);
+                0
+            })
+        };
         let totals = match self.kind() {
             WindowKind::Least => self.fold(&values, argument, layout, carry, i128::min),
             WindowKind::Greatest => self.fold(&values, argument, layout, carry, i128::max),
-            _ => self.fold(&values, argument, layout, carry, i128::wrapping_add),
+            _ => self.fold(&values, argument, layout, carry, add),
         };
+        if wrapped.get() || (self.kind() == WindowKind::Sum && !totals.iter().all(|total| fits(total.value))) {
+            return Err(overflow());
+        }
         let (results, nulls) = (totals.iter().map(|total| total.value), Some(filled(&totals)));
         let (&DataType::Decimal128(_, scale), &DataType::Decimal128(_, given)) = (kind, argument.data_type()) else {
             return Ok(cast(&Int64Array::new(results.map(|value| value as i64).collect(), nulls), kind)?);
