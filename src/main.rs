@@ -16,6 +16,9 @@ use clap::Parser;
 use collet_coordinator::THREAD_STACK_BYTES;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::filter_fn;
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
 
 use crate::args::{Cli, Command};
 use crate::roles::Spill;
@@ -56,6 +59,9 @@ fn run(command: Command) -> Result<ExitCode> {
         .with_ansi(io::stderr().is_terminal())
         .with_target(false)
         .log_internal_errors(false)
+        .finish()
+        // The parser logs the values in a statement, secrets included. A directive could be overruled.
+        .with(filter_fn(|event| !event.target().starts_with("sqlparser")))
         .init();
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .thread_stack_size(THREAD_STACK_BYTES)

@@ -4,6 +4,7 @@ use collet_proto::TaskError;
 use collet_shuffle::ShuffleError;
 use collet_storage::Unavailable;
 use datafusion::error::DataFusionError;
+use datafusion::sql::sqlparser::keywords::ALL_KEYWORDS;
 use datafusion::sql::sqlparser::parser::ParserError;
 use itertools::Itertools;
 use tonic::{Code, Status};
@@ -24,6 +25,11 @@ const LABELS: &[&str] = &[
     "Object Store error: ",
     "Schema error: ",
 ];
+
+const UNSUPPORTED_STATEMENT: &str = "Unsupported SQL statement: ";
+/// DataFusion follows each of these with a dump of the clause, values and all.
+const UNSUPPORTED_CLAUSES: [&str; 3] =
+    ["Hive formats not supported", "Hive distribution not supported", "SET variant not implemented yet"];
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
@@ -83,11 +89,22 @@ impl From<DataFusionError> for Error {
                 }
             },
             DataFusionError::Internal(text) => format!("internal error: {text}"),
+            DataFusionError::NotImplemented(text) if let Some(kind) = kind_only(text) => kind,
             DataFusionError::NotImplemented(text) if text.to_lowercase().contains("support") => text.clone(),
             _ => without_labels(&error.strip_backtrace()),
         };
         Self::new(code(root), message)
     }
+}
+
+/// A refusal without the SQL that it repeats, which may hold secrets.
+fn kind_only(refusal: &str) -> Option<String> {
+    let Some(statement) = refusal.strip_prefix(UNSUPPORTED_STATEMENT) else {
+        return UNSUPPORTED_CLAUSES.into_iter().find(|start| refusal.starts_with(start)).map(str::to_owned);
+    };
+    let is_keyword = |word: &&str| ALL_KEYWORDS.binary_search(word).is_ok();
+    let kind = statement.split_whitespace().take_while(is_keyword).join(" ");
+    Some(format!("{UNSUPPORTED_STATEMENT}{kind}{}", if kind == statement { "" } else { " ..." }))
 }
 
 fn code(root: &DataFusionError) -> Code {

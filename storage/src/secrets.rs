@@ -2,7 +2,7 @@
 
 const MASK: &str = "***";
 /// Parts of the names of options that hold secrets, however the rest is spelt.
-const SIGNS: [&str; 8] = ["aws", "gcp", "azure", "http.", "secret", "token", "password", "_key"];
+const SIGNS: [&str; 9] = ["aws", "gcp", "azure", "http.", "secret", "token", "password", "credential", "_key"];
 
 /// `text` without any of `secrets`.
 pub fn hide(text: &str, secrets: &[String]) -> String {
@@ -13,5 +13,6 @@ pub fn hide(text: &str, secrets: &[String]) -> String {
 pub fn may_hold_secret(sql: &str) -> bool {
     let sql = sql.to_ascii_lowercase();
     let has = |words: &[&str]| words.iter().any(|word| sql.contains(word));
-    (has(&["option", "location", "copy"]) && has(&SIGNS)) || (has(&["://"]) && has(&["@", "?"]))
+    (has(&["option", "location", "copy", "create", "alter", "attach", "set "]) && has(&SIGNS))
+        || (has(&["://"]) && has(&["@", "?"]))
 }

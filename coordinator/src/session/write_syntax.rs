@@ -178,10 +178,17 @@ fn redact(tokens: &[TokenWithSpan]) -> Option<String> {
     let is_clause = |&(word, open, _): &(usize, usize, usize)| {
         keyword(&tokens[word]) == Keyword::OPTIONS && tokens[open].token == Token::LParen
     };
-    let (_, open, close) = outermost(tokens).into_iter().tuple_windows().find(is_clause)?;
     let text = |tokens: &[TokenWithSpan]| tokens.iter().join("");
-    // The name of a store's option has a dot in it.
-    text(&tokens[open..close]).contains('.').then(|| format!("{}***{}", text(&tokens[..=open]), text(&tokens[close..])))
+    let (mut shown, mut rest) = (String::new(), 0);
+    // A table may be named `options` too, so the first match need not be the clause.
+    for (_, open, close) in outermost(tokens).into_iter().tuple_windows().filter(is_clause) {
+        // The name of a store's option has a dot in it.
+        if text(&tokens[open..close]).contains('.') {
+            shown += &format!("{}***", text(&tokens[rest..=open]));
+            rest = close;
+        }
+    }
+    (rest > 0).then(|| shown + &text(&tokens[rest..]))
 }
 
 #[cfg(test)]
