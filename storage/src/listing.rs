@@ -1,6 +1,6 @@
 //! Finds the files of a table, and the tables of a folder.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::time::Instant;
 
 use datafusion::common::{Result, plan_datafusion_err, plan_err};
@@ -9,9 +9,9 @@ use glob::Pattern;
 use itertools::Itertools;
 
 use crate::formats::split_extension;
-use crate::location::file_name;
-use crate::store::{Entry, Pinned, Store};
-use crate::write::{LOG_FOLDER, Logs, Walked};
+use crate::location::{Remote, file_name};
+use crate::store::{Entry, Pinned, Store, Unavailable};
+use crate::write::{LOG_FOLDER, Logs, Walked, join, with_tables_above};
 
 /// Folders that mark a table whose log, not its listing, says which files are live.
 const TABLE_LOGS: [(&str, &str); 2] = [("_delta_log", "Delta Lake"), (".hoodie", "Hudi")];
@@ -25,6 +25,7 @@ pub struct Listed {
 /// The visible, non-empty files of each location in turn, in order of path.
 pub async fn list(store: &Store, logs: &Logs, locations: &[String]) -> Result<Walked> {
     let (mut all, mut recorded, began) = (Vec::new(), None, Instant::now());
+    let mut with_logs = BTreeSet::new();
     let entries = try_join_all(locations.iter().map(|location| store.entry(location))).await?;
     for (location, entry) in locations.iter().zip(entries) {
         let found = match entry {
@@ -32,6 +33,7 @@ pub async fn list(store: &Store, logs: &Logs, locations: &[String]) -> Result<Wa
             Entry::Folder => {
                 let walked = walk_committed(store, logs, began, location, &Glob::default()).await?;
                 recorded = walked.recorded.filter(|_| locations.len() == 1);
+                with_logs.extend(walked.logs);
                 walked.files
             }
             Entry::Missing => expand(store, logs, began, location).await?,
@@ -41,7 +43,7 @@ pub async fn list(store: &Store, logs: &Logs, locations: &[String]) -> Result<Wa
     if let Some(path) = all.iter().map(|listed| &listed.file.path).duplicates().next() {
         return plan_err!("{path} is in more than one of the table's locations");
     }
-    Ok(Walked { files: all, recorded, ..Walked::default() })
+    Ok(Walked { files: all, recorded, logs: with_logs })
 }
 
 async fn expand(store: &Store, logs: &Logs, began: Instant, location: &str) -> Result<Vec<Listed>> {
@@ -63,7 +65,33 @@ async fn expand(store: &Store, logs: &Logs, began: Instant, location: &str) -> R
 /// Shows all of each of Collet's writes or none of it. Nothing was listed before `began`.
 async fn walk_committed(store: &Store, logs: &Logs, began: Instant, base: &str, glob: &Glob) -> Result<Walked> {
     let selects = |path: &str| glob.is_complete(&path.split('/').fold(vec![0], |at, name| glob.step(&at, name)));
-    logs.settle(store, base, began, || walk(store, base, glob), selects).await
+    // The walk itself meets any log in `base` or below it.
+    let above = with_tables_above(base).skip(1).collect_vec();
+    let checks = try_join_all(above.into_iter().map(|folder| refuse_foreign_log(store, folder)).collect_vec());
+    Ok(futures::try_join!(checks, logs.settle(store, base, began, || walk(store, base, glob), selects))?.1)
+}
+
+fn unsupported<T>(folder: &str, kind: &str) -> Result<T> {
+    plan_err!("{folder} is a {kind} table, which is not supported")
+}
+
+/// Fails if `folder` is a table that another engine's log governs.
+pub async fn refuse_foreign_log(store: &Store, folder: &str) -> Result<()> {
+    let found = try_join_all(TABLE_LOGS.map(|(log, _)| has_folder(store, folder, log))).await?;
+    TABLE_LOGS.iter().zip(found).find(|(_, found)| *found).map_or(Ok(()), |((_, kind), _)| unsupported(folder, kind))
+}
+
+/// False where this process may not look, since leave to use a folder is no leave to see those above it.
+pub async fn has_folder(store: &Store, folder: &str, name: &str) -> Result<bool> {
+    let path = join(folder, name);
+    if Remote::of(&path).is_none() {
+        return Ok(store.check(&path).is_ok() && std::path::Path::new(&path).is_dir());
+    }
+    match store.children(&path).await {
+        Ok(children) => Ok(!(children.files.is_empty() && children.folders.is_empty())),
+        Err(error) if Unavailable::find(&error).is_some() => Err(error),
+        Err(_) => Ok(false),
+    }
 }
 
 /// Goes a folder at a time, so that hidden and forbidden folders are never entered.
@@ -86,7 +114,7 @@ async fn walk(store: &Store, base: &str, glob: &Glob) -> Result<Walked> {
         for child in children.folders {
             let name = file_name(&child);
             if let Some((_, kind)) = TABLE_LOGS.iter().find(|(log, _)| *log == name) {
-                return plan_err!("{folder} is a {kind} table, which is not supported");
+                return unsupported(&folder, kind);
             }
             walked.logs.extend((name == LOG_FOLDER).then(|| folder.clone()));
             let next = glob.step(&positions, name);
@@ -99,7 +127,7 @@ async fn walk(store: &Store, base: &str, glob: &Glob) -> Result<Walked> {
     Ok(Walked { files: found, ..walked })
 }
 
-fn is_hidden(name: &str) -> bool {
+pub fn is_hidden(name: &str) -> bool {
     name.starts_with(['_', '.'])
 }
 

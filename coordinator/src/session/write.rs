@@ -114,9 +114,12 @@ async fn find(shared: &Shared, settings: &Settings, destination: Destination) ->
             target
         }
     };
-    if inserts_into.is_none() && shared.home.get().is_some_and(|home| home.is_within(&target)) {
-        return Err(Error::invalid("that folder holds all the tables of --data; write to a folder inside it"));
-    }
+    let tables = catalog.names().into_iter().filter_map(|name| match catalog.get(&name)? {
+        Entry::Table(definition) => Some((name, definition)),
+        Entry::View(_) => None,
+    });
+    let tables: Vec<_> = tables.collect();
+    storage.keep_apart(&target, inserts_into.is_some(), shared.home.get(), &tables).await?;
     Ok(Some(Found { target, creates, inserts_into }))
 }
 

@@ -30,7 +30,7 @@ use crate::wire::Layout;
 #[derive(Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Format {
     Parquet,
-    Csv(csv::Dialect),
+    Csv(csv::Dialects),
     Json(Options),
 }
 
@@ -125,7 +125,7 @@ impl Format {
         });
         Ok(match kind {
             Kind::Parquet => Format::Parquet,
-            Kind::Csv => Format::Csv(csv::Dialect::new(options, extension, names)),
+            Kind::Csv => Format::Csv(csv::Dialects::new(options, extension, names)),
             Kind::Json => Format::Json(options.clone()),
         })
     }
@@ -145,7 +145,9 @@ impl Format {
     pub async fn summarise(&self, reader: FileReader) -> Result<Summary> {
         let summary = match self {
             Format::Parquet => parquet_footer::summarise(&reader).await?,
-            Format::Csv(dialect) => csv::summarise(dialect, &text::sample(&reader, &dialect.options).await?)?,
+            Format::Csv(dialects) => {
+                dialects.summarise(&reader.file.path, &text::sample(&reader, &dialects.foreign.options).await?)?
+            }
             Format::Json(options) => json::summarise(&text::sample(&reader, options).await?)?,
         };
         columns::check_unique(&summary.fields)?;
@@ -155,8 +157,11 @@ impl Format {
     pub fn read<'a>(&'a self, scan: &'a FileScan) -> BoxStream<'a, Result<Rows>> {
         let batches = match self {
             Format::Parquet => return parquet_read::read(scan).boxed(),
-            Format::Csv(dialect) => match &scan.member.summary.csv {
-                Some(shape) => text_read::read(csv::CsvRows { dialect, shape, scan }, &dialect.options, scan).boxed(),
+            Format::Csv(dialects) => match &scan.member.summary.csv {
+                Some(shape) => {
+                    let dialect = dialects.of(&scan.member.file.pinned.path);
+                    text_read::read(csv::CsvRows { dialect, shape, scan }, &dialect.options, scan).boxed()
+                }
                 // The file has only blank lines.
                 None => stream::empty().boxed(),
             },

@@ -23,16 +23,11 @@ impl TableDefinition {
             return Ok(self.clone());
         };
         let options = match shape.encoding.kind {
-            // Nothing is left to be guessed, so no row can be taken for a title, a total or a gap.
             Kind::Csv => Options {
                 has_header: Some(shape.encoding.has_header),
                 delimiter: Some(shape.encoding.delimiter),
-                skip_rows: Some(0),
-                skip_after_header: Some(0),
-                skip_footer: Some(0),
                 keep_empty_rows: Some(true),
-                decimal_separator: Some(DecimalSeparator::Point),
-                ..self.options.clone()
+                ..self.options.clone().or_as_written()
             },
             Kind::Parquet | Kind::Json => self.options.clone(),
         };

@@ -14,7 +14,7 @@ use crate::{Storage, TableDefinition};
 const ANNOUNCEMENT_SUFFIX: &str = ".new";
 
 #[derive(Clone, Debug)]
-pub struct Home(String);
+pub struct Home(pub(super) String);
 
 impl Home {
     pub fn new(folder: &str) -> Result<Home> {
@@ -32,11 +32,6 @@ impl Home {
     /// Whether a table of this name and definition is simply the folder of that name.
     pub fn holds(&self, table: &str, definition: &TableDefinition) -> bool {
         self.folder(table).and_then(|folder| TableDefinition::from_path(&folder)).is_ok_and(|own| own == *definition)
-    }
-
-    /// Whether a write to `target` would replace all the tables here.
-    pub fn is_within(&self, target: &Target) -> bool {
-        location::is_within(&self.0, &target.log.folder)
     }
 }
 

@@ -20,6 +20,7 @@ mod log;
 mod managed;
 mod named;
 mod names;
+mod neighbours;
 mod shape;
 mod sink;
 mod sorter;
@@ -33,9 +34,10 @@ mod visible;
 
 pub use self::commit::{Write, Written};
 pub use self::managed::Home;
-pub(crate) use self::names::{LOG_FOLDER, is_written_by_collet};
+pub(crate) use self::names::{LOG_FOLDER, is_written_by_collet, join, with_tables_above};
 pub use self::sink::{Sink, Staged};
 pub use self::target::{Clauses, Target};
+pub(crate) use self::text::could_be_value;
 pub(crate) use self::visible::{Logs, Walked};
 
 /// Tidies up after something that was dropped. What this fails to remove, a later write will.

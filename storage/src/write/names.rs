@@ -96,6 +96,11 @@ pub fn parent(path: &str) -> Option<&str> {
     }
 }
 
+/// The folder and, while that is a partition, the one above it.
+pub fn with_tables_above(folder: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(Some(folder), |folder| parent(folder).filter(|_| file_name(folder).contains('=')))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -70,6 +70,7 @@ impl Storage {
         if matches!(entry, Entry::File(_)) && target.mode == Mode::Create {
             return super::named::exists(&path);
         }
+        target.refuse_logs_above().await?;
         Ok(target)
     }
 
@@ -131,6 +132,7 @@ impl Storage {
     /// Looks at a folder that the write is to define, and refuses to lose what the statement did not ask to.
     async fn survey(&self, mut target: Target, advice: &str) -> Result<Target> {
         self.look(&mut target).await?;
+        target.refuse_logs_above().await?;
         let folder = &target.log.folder;
         if target.mode == Mode::Create && (target.recorded.is_some() || !target.existing.is_empty()) {
             return plan_err!("{folder} already has a table's files; {advice}");
@@ -166,6 +168,7 @@ impl Storage {
         }
         let store = log.files.store.snapshot();
         let found = listing::list(&store, &self.logs, std::slice::from_ref(folder)).await?;
+        target.refuse_logs_below(&found.logs)?;
         let real_folder = store.identity(folder)?;
         for file in found.files.into_iter().map(|listed| listed.file) {
             let path = file.path[folder.len()..].trim_start_matches('/');

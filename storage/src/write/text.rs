@@ -80,8 +80,16 @@ impl Csv {
         }
         // Some readers trim a bare cell, or take it for a comment or a byte-order mark.
         let has_weak_end = matches!(text, [] | [b' ' | b'#' | 0xEF, ..] | [.., b' ']);
-        cell(text, is_formula || has_weak_end || text.iter().any(|&byte| self.needs_quotes[usize::from(byte)]), out);
+        let has_special_byte = text.iter().any(|&byte| self.needs_quotes[usize::from(byte)]);
+        cell(text, is_formula || has_weak_end || has_special_byte || could_be_value(text), out);
     }
+}
+
+/// True of every number, time and boolean as it is written. Text of this look is quoted, to tell the two apart.
+pub fn could_be_value(cell: &[u8]) -> bool {
+    let is_word = |word: &&str| word.as_bytes().eq_ignore_ascii_case(cell);
+    matches!(cell, [b'0'..=b'9' | b'+' | b'-' | b'.', ..])
+        || ["true", "false", "nan", "inf", "infinity"].iter().any(is_word)
 }
 
 fn cell(text: &[u8], quoted: bool, out: &mut Vec<u8>) {

@@ -14,10 +14,10 @@ use quick_cache::sync::Cache;
 
 use super::files::Files;
 use super::log::{Head, Log, Manifest, Recorded};
-use super::names::{LOG_FOLDER, has_shape, is_written_by_collet, join, parent};
+use super::names::{LOG_FOLDER, has_shape, is_written_by_collet, join, parent, with_tables_above};
 use super::staging::Staging;
 use crate::listing::Listed;
-use crate::location::{file_name, is_within};
+use crate::location::is_within;
 use crate::store::{Pinned, Store};
 
 const REMEMBERED_LOGS: usize = 4096;
@@ -105,13 +105,11 @@ fn candidates(files: &Files, base: &str, walked: &Walked) -> BTreeSet<String> {
     // A log may have been started after the walk passed it, and that of a partition is in a folder above.
     let may_have_log = walked.files.iter().any(|listed| is_written_by_collet(&listed.file.path));
     if may_have_log || files.is_local(base) {
-        let above =
-            std::iter::successors(Some(base), |folder| parent(folder).filter(|_| file_name(folder).contains('=')));
         let is_possible = |folder: &&str| {
             let area = join(folder, LOG_FOLDER);
             (!files.is_local(base) || std::path::Path::new(&area).is_dir()) && files.store.check(&area).is_ok()
         };
-        folders.extend(above.filter(is_possible).map(str::to_owned));
+        folders.extend(with_tables_above(base).filter(is_possible).map(str::to_owned));
     }
     folders
 }

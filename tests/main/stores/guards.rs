@@ -79,13 +79,24 @@ async fn a_metadata_service_is_asked_only_when_the_flag_says_so() {
 }
 
 #[tokio::test]
+async fn a_partition_of_a_delta_table_in_a_bucket_is_refused() {
+    let mock = Mock::start().await;
+    let sandbox = mock.sandbox().await;
+    mock.put("lake/t/_delta_log/0.json", "{}");
+    mock.put("lake/t/p=1/a.csv", "k\n1\n");
+    for sql in ["SELECT * FROM 's3://lake/t/p=1'", "COPY (SELECT 1) TO 's3://lake/t/p=2'"] {
+        sandbox.run(&["sql", "-c", sql]).await.assert_error(&["s3://lake/t is a Delta Lake table"]);
+    }
+}
+
+#[tokio::test]
 async fn no_secret_is_shown() {
     let mock = Mock::start().await;
     let mut sandbox = mock.sandbox().await;
-    sandbox.export([("COLLET_LOG", "debug".to_owned())]);
+    sandbox.export([("COLLET_LOG", "debug,sqlparser::parser=trace".to_owned())]);
     mock.put("lake/t/a.csv", "k\n1\n");
     let allow = format!("s3://lake,s3://denied,gs://lake,{}", mock.url);
-    let flags = ["--allow", &allow, "--state", "state"];
+    let flags = ["--data", "data", "--allow", &allow, "--state", "state"];
     let server = sandbox.start("serve", &flags).await;
     let mut session = server.session().await;
     session.rows(&create("s3://lake/t", OWN_KEYS)).await;
@@ -110,11 +121,20 @@ async fn no_secret_is_shown() {
         (format!("SELECT * FROM t t2 '{web}?key=hush'"), "syntax error"),
         ("SELECT * FROM 's3://user:hush@lake/t'".into(), "bad URL"),
         ("SELECT * FROM 's3://lake/t?X-Amz-Signature=hush'".into(), "bad URL"),
+        ("CREATE TABLE u (a INT) WITH ('aws.secret_access_key' = 'hush')".into(), "statement: CREATE TABLE ..."),
+        ("CREATE TABLE u (a INT) TBLPROPERTIES ('aws.secret_access_key' = 'hush')".into(), "CREATE TABLE ..."),
+        ("CREATE TABLE u (a INT) WITH SERDEPROPERTIES ('aws.secret_access_key' = 'hush')".into(), "supported"),
+        ("CREATE SECRET (TYPE S3, SECRET hush)".into(), "statement: CREATE SECRET ..."),
+        ("CREATE SECRET (TYPE S3, SECRET 'hush')".into(), ""),
+        ("CREATE SECRET (TYPE S3, SECRET a 'hush')".into(), "syntax error"),
     ];
     for (sql, reason) in failures {
         assert_says(&session.error(&sql).await, reason);
     }
     let copy = format!("COPY (SELECT k FROM t) TO 's3://lake/u' STORED AS PARQUET OPTIONS ({OWN_KEYS})");
+    let named = format!("CREATE TABLE options (a INT) LOCATION 's3://lake/u' OPTIONS ({OWN_KEYS}) AS SELECT 1");
+    session.rows(&format!("EXPLAIN ANALYZE {named}")).await;
+    session.check("SELECT count(*) = 1 FROM system.queries WHERE sql LIKE 'EXPLAIN%(a INT)%OPTIONS (***) AS%'").await;
     let shown = ["EXPLAIN VERBOSE SELECT k FROM t", "EXPLAIN ANALYZE SELECT k FROM t", "SHOW CREATE TABLE t"];
     let tables =
         ["information_schema.views", "system.queries", "system.stages"].map(|it| format!("SELECT * FROM {it}"));

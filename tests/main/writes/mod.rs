@@ -3,6 +3,7 @@
 mod buckets;
 mod faults;
 mod files;
+mod neighbours;
 mod statements;
 
 use std::fs;

@@ -7,7 +7,7 @@ use super::{count, tree};
 use crate::harness::{Sandbox, Session, eventually};
 
 /// Runs each statement, and compares its rows, or part of its error if the expectation starts with `!`.
-async fn script(session: &mut Session, steps: &[(&str, &str)]) {
+pub async fn script(session: &mut Session, steps: &[(&str, &str)]) {
     for (sql, expected) in steps {
         match expected.strip_prefix('!') {
             None => assert_eq!(session.text(sql).await, *expected, "{sql}"),

@@ -3,6 +3,7 @@
 mod cells;
 mod grid;
 mod layout;
+mod own;
 mod spelling;
 
 use std::sync::Arc;
@@ -13,7 +14,8 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use self::grid::{Grid, Row, Syntax};
-pub use self::layout::summarise;
+use self::layout::summarise;
+pub use self::own::Dialects;
 use self::spelling::Spelling;
 use super::text::{Fault, SAMPLE_ADVICE, Window};
 use super::text_read::{Place, Rows};
