@@ -2,6 +2,7 @@
 
 mod args;
 mod health;
+#[cfg(all(target_os = "linux", target_arch = "x86_64", target_feature = "avx2"))]
 mod processor;
 mod roles;
 mod sql;
@@ -30,16 +31,6 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 const EXIT_GRACE: Duration = Duration::from_millis(500);
 
 fn main() -> ExitCode {
-    if processor::is_supported() {
-        return start();
-    }
-    let _ = io::stderr().write_all(processor::REFUSAL);
-    ExitCode::FAILURE
-}
-
-/// Kept out of `main`, so that none of its instructions comes before the test of the processor.
-#[inline(never)]
-fn start() -> ExitCode {
     let command = Cli::parse().command;
     // Plans pass through the thread that runs the command, and the main thread's stack is not ours to size.
     let thread = thread::Builder::new().stack_size(THREAD_STACK_BYTES).spawn(|| run(command));

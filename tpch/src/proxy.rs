@@ -139,6 +139,9 @@ impl Proxy {
         let server = TcpStream::connect(self.upstream)?;
         client.set_nodelay(true).and(server.set_nodelay(true))?;
         let mut link = Link { requests: BufReader::new(client), responses: BufReader::new(&server), pipe: io::pipe()? };
+        // A piece then takes two system calls. If the system refuses, it only takes more.
+        #[cfg(target_os = "linux")]
+        let _ = rustix::pipe::fcntl_setpipe_size(&link.pipe.1, 2 * PIECE_BYTES as usize);
         loop {
             self.exchange(&mut link)?;
         }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-const WINDOW: usize = 128;
+const WINDOW: usize = 256;
 /// Until this many requests have been answered, their latencies say little.
 const FEWEST_SAMPLES: usize = 4;
 /// Few requests to S3 lack a first byte for this long.
@@ -23,14 +23,14 @@ impl Latencies {
         self.0.push_back(latency);
     }
 
-    /// Above nine in ten of the latencies, so that however slow a store becomes, few requests are sent twice.
+    /// Above nineteen in twenty of the latencies, so that however slow a store becomes, few requests are sent twice.
     pub fn patience(&self) -> Duration {
         if self.0.len() < FEWEST_SAMPLES {
             return FIRST_PATIENCE;
         }
         let mut sorted = Vec::from(self.0.clone());
         sorted.sort_unstable();
-        let (median, slow) = (sorted[sorted.len() / 2], sorted[sorted.len() * 9 / 10]);
+        let (median, slow) = (sorted[sorted.len() / 2], sorted[sorted.len() * 19 / 20]);
         (median * 2).max(slow * 5 / 4).max(LEAST_PATIENCE)
     }
 }

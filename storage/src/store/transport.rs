@@ -35,6 +35,9 @@ const MOST_HEDGES: u32 = 3;
 /// A hedge repeats all of a response, so one that has begun is given longer.
 const BODY_PATIENCE: u32 = 4;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Stores drop a connection that has been idle for 20 s or more, and a gateway may not pass that on. A pool full of such
+/// connections would use up a request's retries.
+const LONGEST_IDLE: Duration = Duration::from_secs(15);
 /// For a read, the longest silence. For a write, whose progress cannot be seen, the longest time in all.
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(300);
@@ -86,6 +89,7 @@ impl Network {
             .redirect(if self.follows_redirects { Policy::default() } else { Policy::none() })
             .referer(false)
             .connect_timeout(CONNECT_TIMEOUT)
+            .pool_idle_timeout(LONGEST_IDLE)
             .http1_only();
         let builder = if reads { builder.read_timeout(READ_TIMEOUT) } else { builder.timeout(WRITE_TIMEOUT) };
         let pool = builder.build().map_err(|cause| HttpError::new(HttpErrorKind::InvalidRequest, cause))?;
