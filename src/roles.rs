@@ -36,7 +36,7 @@ const EMBEDDED_SHUFFLE_PERCENT: u64 = 35;
 /// The share of an executor's budget that operators may claim. The rest is for row groups and blocks in flight.
 const OPERATORS_PERCENT: u64 = 70;
 
-/// The allocator holds on to some 60 MiB of freed buffers, which matters to a shuffle node with less than this.
+/// The allocator holds on to some 70 MiB of freed buffers and half-used huge pages, which matters to a shuffle node with less than this.
 /// Returning them at once costs up to a second of system time for each GiB that passes.
 const LITTLE_MEMORY: u64 = 512 << 20;
 
@@ -165,6 +165,11 @@ pub async fn shuffle(args: Worker, space: Space, lease: Duration, spill: &mut Sp
     let memory_bytes = space.memory_bytes(SHUFFLE_PERCENT);
     if memory_bytes < LITTLE_MEMORY {
         mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 0);
+        mimalloc::option_set(mimalloc::sys::mi_option_allow_thp, 0);
+        #[cfg(target_os = "linux")]
+        if let Err(error) = rustix::thread::disable_transparent_huge_pages(true) {
+            tracing::warn!("cannot turn off huge pages, so this node may use more memory: {error}");
+        }
     }
     let store = Store::new(memory_bytes, &spill.create(&space)?, lease)?;
     announce("shuffle node", address);

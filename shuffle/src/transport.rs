@@ -11,10 +11,10 @@ const READ_WINDOW: u32 = 4 << 20;
 const ALL_READS_WINDOW: u32 = i32::MAX as u32;
 
 /// How far a writer may run ahead of a node, which holds that much outside its budget.
-const WRITE_WINDOW: u32 = 2 << 20;
+const WRITE_WINDOW: u32 = 1 << 20;
 
 /// For all the writers of one process. They can share a window, since a node waits for nothing but its disk.
-const ALL_WRITES_WINDOW: u32 = 4 << 20;
+const ALL_WRITES_WINDOW: u32 = 2 << 20;
 
 /// Four times the default, but well below a message: tonic copies a message's first frame twice, and
 /// allocates that much too many.
