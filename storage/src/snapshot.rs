@@ -1,5 +1,6 @@
 //! A table's files as listed, before any is opened, and the choice of those that a query needs.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::{Array, AsArray, RecordBatch};
@@ -32,6 +33,7 @@ pub struct Snapshot {
     files: Vec<Arc<File>>,
     /// A row for each file, of the partition columns as the table names and types them.
     keys: RecordBatch,
+    is_inferred: bool,
 }
 
 /// Some of a snapshot's files.
@@ -68,7 +70,8 @@ impl Snapshot {
         }
         let format = Arc::new(definition.format(&files, &partitions)?);
         let keys = partitions::columns(&files, &partitions, &definition.declared()?)?;
-        Ok(Snapshot { store, summaries, definition, format, partitions, files, keys })
+        let is_inferred = definition.is_inferred()?;
+        Ok(Snapshot { store, summaries, definition, format, partitions, files, keys, is_inferred })
     }
 
     /// The partition columns. Their types come from all the folders, and so are the same for any selection.
@@ -78,6 +81,11 @@ impl Snapshot {
 
     pub fn is_partitioned(&self) -> bool {
         self.keys.num_columns() > 0
+    }
+
+    /// Whether the table's columns depend on the selection that it is opened with.
+    pub fn columns_vary(&self) -> bool {
+        self.is_inferred && !self.format.is_text()
     }
 
     pub fn all(&self) -> Selection {
@@ -119,16 +127,26 @@ impl Snapshot {
         Some(Selection(passes.nulls().map_or_else(|| passes.values().clone(), |known| passes.values() & known.inner())))
     }
 
-    /// The table as if it had only the selected files. If they show no columns, one other file is added that does.
+    /// A table with at least the rows of the selected files.
     pub async fn open(&self, selection: &Selection) -> Result<Arc<Table>> {
+        if !self.is_inferred || self.columns_vary() {
+            return Ok(Arc::new(self.table_of(selection).await?));
+        }
+        // A type guessed from some of the text would change values: `1.10` is a number until another file has `1.x`.
+        let paths: HashSet<_> = selection.0.set_indices().map(|index| &self.files[index].pinned.path).collect();
+        Ok(Arc::new(self.table_of(&self.all()).await?.retain(|file| paths.contains(&file.pinned.path))))
+    }
+
+    /// The table as if it had only the selected files. If they show no columns, one other file is added that does.
+    async fn table_of(&self, selection: &Selection) -> Result<Table> {
         let files = selection.0.set_indices().map(|index| Arc::clone(&self.files[index])).collect_vec();
         let summaries = self.summaries.get_all(&self.store, &files, &self.format).await?;
         let mut files = files.into_iter().zip(summaries).collect_vec();
         let is_part = !selection.is_all();
-        if is_part && self.definition.is_inferred()? && files.iter().all(|(_, summary)| summary.rows() == 0) {
+        if is_part && self.is_inferred && files.iter().all(|(_, summary)| summary.rows() == 0) {
             files.extend(self.example(selection).await?);
         }
-        Ok(Arc::new(Table::new(&self.definition, Arc::clone(&self.format), &self.partitions, files, is_part)?))
+        Table::new(&self.definition, Arc::clone(&self.format), &self.partitions, files, is_part)
     }
 
     /// The last file outside the selection that has rows. The last is usually the newest, with the most columns.

@@ -104,10 +104,17 @@ impl Table {
         };
         let members: Vec<_> = files.into_iter().map(member).try_collect()?;
         check_currencies(&layout, &members)?;
+        check_conventions(&layout, &members)?;
         if !inferred {
             check_declared(&layout, &members, is_part)?;
         }
         Ok(Table { schema: Arc::new(Schema::new(layout.fields.clone())), layout, members })
+    }
+
+    /// With the same columns, and fewer files.
+    pub(crate) fn retain(mut self, keeps: impl Fn(&File) -> bool) -> Table {
+        self.members.retain(|member| keeps(&member.file));
+        self
     }
 
     /// A file that shows how the table is written, and for each column its place among the partitions.
@@ -115,9 +122,10 @@ impl Table {
         (self.members.first(), &self.layout.partition_keys)
     }
 
-    /// Whether there are files, and none has this column.
+    /// Whether there are files, and none has this declared column.
     pub fn lacks(&self, column: usize) -> bool {
-        !self.members.is_empty() && self.members.iter().all(|member| matches!(member.sources[column], Source::Absent))
+        let is_absent = |member: &Member| matches!(member.sources[column], Source::Absent);
+        !self.layout.guessed && !self.members.is_empty() && self.members.iter().all(is_absent)
     }
 
     /// What an executor needs, besides splits, to read this table.
@@ -171,6 +179,27 @@ fn check_currencies(layout: &Layout, members: &[Member]) -> Result<()> {
         if let Some(((sign, path), (other_sign, other))) = signs.tuple_windows().find(|(a, b)| a.0 != b.0) {
             let name = field.name();
             return plan_err!("column {name} is in {sign} in {path} but in {other_sign} in {other}; declare it TEXT");
+        }
+    }
+    Ok(())
+}
+
+/// Refuses to assume a decimal separator or a date order in one file, when the same column has another elsewhere.
+fn check_conventions(layout: &Layout, members: &[Member]) -> Result<()> {
+    for (column, field) in layout.fields.iter().enumerate().filter(|(_, field)| !field.data_type().is_string()) {
+        let used = members.iter().filter_map(|member| match member.sources[column] {
+            Source::Stored(place) => Some((member.summary.csv.as_ref()?.convention(place)?, &member.file.pinned.path)),
+            Source::Partition(_) | Source::Absent => None,
+        });
+        let used = used.unique_by(|(convention, _)| *convention).collect_vec();
+        for ((own, path), (theirs, other)) in used.iter().cartesian_product(&used) {
+            if !own.is_shown && own.option == theirs.option && own.value != theirs.value {
+                let (name, option, assumed, found) = (field.name(), own.option, own.value, theirs.value);
+                return plan_err!(
+                    "column {name} has the {option} '{found}' in {other}, but in {path} it may be that or '{assumed}'; \
+                     set the option {option}, or declare the column TEXT"
+                );
+            }
         }
     }
     Ok(())

@@ -52,7 +52,24 @@ pub fn guess(text: &[ArrayRef]) -> DataType {
     if text.iter().all(|array| array.null_count() == array.len()) {
         return DataType::Null;
     }
-    GUESSES.into_iter().find(|guess| text.iter().all(|array| fits(array, guess))).unwrap_or(DataType::Utf8View)
+    // `Nan` and `Inf` are also words.
+    let is_shown =
+        |guess: &DataType| !guess.is_floating() || text.iter().any(|array| first_with_digit(array).is_some());
+    let is_right = |guess: &DataType| text.iter().all(|array| fits(array, guess)) && is_shown(guess);
+    GUESSES.into_iter().find(is_right).unwrap_or(DataType::Utf8View)
+}
+
+pub fn first_with_digit(text: &ArrayRef) -> Option<usize> {
+    let has_digit = |value: &str| value.bytes().any(|byte| byte.is_ascii_digit());
+    text.as_string_view().iter().position(|value| value.is_some_and(has_digit))
+}
+
+/// Whether a double would make infinity or zero of a number that is neither, such as the code `123E456`.
+fn is_out_of_range(value: &str) -> bool {
+    let exponent = value.bytes().position(|byte| byte.eq_ignore_ascii_case(&b'e'));
+    (exponent.is_some() || value.len() > f64::MAX_10_EXP as usize)
+        && value[..exponent.unwrap_or(value.len())].bytes().any(|byte| matches!(byte, b'1'..=b'9'))
+        && value.parse::<f64>().is_ok_and(|number| number.is_infinite() || number == 0.0)
 }
 
 fn fits(text: &ArrayRef, data_type: &DataType) -> bool {
@@ -71,7 +88,8 @@ fn is_kept_by(data_type: &DataType, value: &str) -> bool {
         DataType::Boolean => value.eq_ignore_ascii_case("true") || value.eq_ignore_ascii_case("false"),
         DataType::Int64 => !zero_padded && !dialled,
         DataType::Float64 => {
-            !zero_padded && !dialled && (unsigned.len() <= DOUBLE_DIGITS || !unsigned.iter().all(u8::is_ascii_digit))
+            let is_long_integer = unsigned.len() > DOUBLE_DIGITS && unsigned.iter().all(u8::is_ascii_digit);
+            !zero_padded && !dialled && !is_long_integer && !is_out_of_range(value)
         }
         DataType::Date32 => dashed_date && value.len() == "2000-01-01".len(),
         DataType::Timestamp(unit, _) => {

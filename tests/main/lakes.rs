@@ -40,7 +40,10 @@ async fn a_query_on_one_partition_needs_no_other_file() {
         "SELECT k FROM typed WHERE (m = 7 AND r = 'x:y' AND k > 0) OR (m = 13 AND k < 0)",
         "SELECT k FROM declared WHERE m BETWEEN 6 AND 8 AND r < 'y'",
         "SELECT k FROM outer_view WHERE code = 107",
-        "SELECT k FROM typed JOIN (VALUES (7)) v(n) ON m = n AND m > 1 WHERE r IN ('x:y', 'q')",
+        "SELECT k FROM typed JOIN (VALUES (7)) v(n) ON m = v.n AND m > 1 WHERE r IN ('x:y', 'q')",
+        "SELECT sum(k) AS s FROM typed WHERE m = 7 AND r = 'x:y' ORDER BY s",
+        "SELECT k FROM typed WHERE m = 7 AND r = 'x:y' UNION SELECT 42",
+        "SELECT 42 WHERE EXISTS (SELECT * FROM typed WHERE m = 7 AND r = 'x:y')",
         "WITH c AS (SELECT * FROM typed WHERE r <> 'z') SELECT (SELECT max(k) FROM c WHERE m = 7)",
         "SELECT 42 + count(k) FROM typed WHERE m = 13",
     ] {
@@ -78,6 +81,65 @@ async fn columns_come_from_the_partitions_that_are_read() {
         assert_eq!(session.text(sql).await, expected, "{sql}");
     }
     assert!(session.error("SELECT w FROM d WHERE p = 1").await.contains("column w is not in"));
+}
+
+#[tokio::test]
+async fn the_columns_of_one_partition_change_no_meaning() {
+    let sandbox = Sandbox::new().await;
+    parquet(&sandbox, "sw/p=1", "SELECT 'a' AS src, 'b' AS dst").await;
+    parquet(&sandbox, "sw/p=2", "SELECT 'd' AS dst, 'c' AS src").await;
+    parquet(&sandbox, "t/p=1", "SELECT * FROM (VALUES (1), (2)) v(k)").await;
+    parquet(&sandbox, "t/p=2", "SELECT 3 AS k, 7 AS v").await;
+    parquet(&sandbox, "o", "SELECT 1 AS id, 7 AS v").await;
+    let server = sandbox.serve().await;
+    let mut session = server.session().await;
+    for statement in [
+        "CREATE TABLE arch AS SELECT * FROM sw WHERE p = 1",
+        "INSERT INTO arch SELECT * FROM sw WHERE p = 2",
+        "CREATE VIEW named (x, y, z) AS SELECT * FROM sw",
+        "CREATE VIEW second AS SELECT * FROM sw WHERE p = 2",
+        "CREATE VIEW first AS SELECT * FROM t WHERE p = 1",
+        "CREATE TABLE copied AS SELECT * FROM first",
+    ] {
+        session.rows(statement).await;
+    }
+    for (sql, expected) in [
+        ("SELECT src, dst FROM arch ORDER BY p", "a b\nc d"),
+        ("SELECT count(*), count(v) FROM copied", "2 0"),
+        ("SELECT x FROM named WHERE z = 2", "c"),
+        ("SELECT x FROM second s(x, y, z)", "c"),
+        ("SELECT x FROM (SELECT sw.* FROM sw WHERE p = 2) s(x, y, z)", "c"),
+        ("WITH c(x, y, z) AS (SELECT * FROM second) SELECT x FROM c", "c"),
+        ("SELECT 'c', 'd', 2 INTERSECT SELECT * FROM second", "c d 2"),
+        ("SELECT * FROM sw WHERE p = 2 ORDER BY 1", "c d 2"),
+        ("SELECT id FROM o WHERE NOT EXISTS (SELECT 1 FROM t WHERE p = 1 AND t.k = o.id AND v = o.v)", "1"),
+        ("SELECT id FROM o WHERE NOT EXISTS (SELECT 1 FROM first WHERE k = o.id AND v = o.v)", "1"),
+        ("SELECT count(*) FROM o WHERE v IN (SELECT v FROM t WHERE p = 1)", "0"),
+        ("SELECT count(*) FROM t NATURAL JOIN o WHERE p = 1", "0"),
+        ("SELECT count(*) FROM (SELECT k AS v FROM t WHERE p = 1 GROUP BY k, v HAVING v IS NULL)", "2"),
+    ] {
+        assert_eq!(session.text(sql).await, expected, "{sql}");
+    }
+    assert!(session.error("SELECT v FROM t, o WHERE p = 1").await.to_lowercase().contains("ambiguous"));
+}
+
+#[tokio::test]
+async fn text_has_the_columns_of_all_its_partitions() {
+    let sandbox = Sandbox::new().await;
+    write(&sandbox, "t/p=1/a.csv", "k,code\n1,1.10\n");
+    write(&sandbox, "t/p=2/a.csv", "code,v,k\n1.x,7,2.5\n");
+    write(&sandbox, "j/p=1/a.json", "{\"k\":1}\n");
+    write(&sandbox, "j/p=2/a.json", "{\"k\":2.5}\n");
+    let server = sandbox.serve().await;
+    let mut session = server.session().await;
+    for (sql, expected) in [
+        ("SELECT sum(k) / 2, max(code) FROM t WHERE p = 1", "0.5 1.10"),
+        ("SELECT * FROM t WHERE p = 2", "2.5 1.x 7 2"),
+        ("SELECT count(v) FROM t WHERE p = 9", "0"),
+        ("SELECT k / 2 FROM j WHERE p = 1", "0.5"),
+    ] {
+        assert_eq!(session.text(sql).await, expected, "{sql}");
+    }
 }
 
 /// A table whose partition is an ordinary column has nothing to prune.

@@ -4,6 +4,7 @@
 //! [`Session::execute`] goes on to apply it.
 
 mod action;
+mod exposure;
 mod hints;
 mod letter_case;
 mod narrow;

@@ -4,7 +4,8 @@
 //!
 //! A partitioned table is first opened with the files that the statement seems to need. The plan then shows which it
 //! does need, and if those differ the statement is planned again. When that fails, as it does for a column that only
-//! other partitions have, the whole table is opened.
+//! other partitions have, the whole table is opened. So it is when its [`Exposure`] shows that the columns of those
+//! partitions could give the statement another meaning.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -27,11 +28,13 @@ use futures::future::{BoxFuture, FutureExt, try_join_all};
 use itertools::Itertools;
 use parking_lot::Mutex;
 
+use super::exposure::Exposure;
 use super::hints::Hints;
 use super::narrow::Narrowed;
-use super::parse::{Sizes, measure, parse};
+use super::parse::{Sizes, measure};
 use super::settings::Settings;
 use super::tables::Tables;
+use super::write_syntax::{self, Parsed};
 use super::{Shared, letter_case};
 use crate::Error;
 use crate::catalog::{Entry, View};
@@ -67,6 +70,7 @@ struct Resolver<'a> {
     /// The tables among those, which outlast each attempt to plan.
     narrowed: Mutex<HashMap<String, Narrowed>>,
     hints: Mutex<Hints>,
+    exposure: Mutex<Exposure>,
     /// Whether a table that is not open yet may be opened in part.
     may_guess: AtomicBool,
 }
@@ -97,6 +101,7 @@ impl<'a> Resolver<'a> {
             opened: Mutex::default(),
             narrowed: Mutex::default(),
             hints: Mutex::default(),
+            exposure: Mutex::default(),
             may_guess: AtomicBool::new(false),
         }
     }
@@ -107,11 +112,9 @@ impl<'a> Resolver<'a> {
         for is_guess in [true, false] {
             let parts = self.parts();
             let Ok(planned) = &outcome else { break };
-            // A view's rows are not read when it is defined.
-            if parts.is_empty() || matches!(planned.plan, LogicalPlan::Ddl(DdlStatement::CreateView(_))) {
-                return outcome;
-            }
-            let Ok(changes) = changes(parts, planned, is_guess) else { break };
+            let (exposed, parts): (Vec<_>, _) = parts.into_iter().partition(|(name, it)| self.is_exposed(name, it));
+            let Ok(mut changes) = changes(parts, planned, is_guess) else { break };
+            changes.extend(exposed.into_iter().map(whole));
             match changes.is_empty() {
                 true => return outcome,
                 false if is_guess => self.reopen(changes).await?,
@@ -119,7 +122,7 @@ impl<'a> Resolver<'a> {
             }
             outcome = self.plan(sql, settings, &[]).await;
         }
-        let wholes = self.parts().into_iter().map(|(name, part)| (name, part.snapshot.all(), part)).collect_vec();
+        let wholes = self.parts().into_iter().map(whole).collect_vec();
         if wholes.is_empty() {
             return outcome;
         }
@@ -137,6 +140,12 @@ impl<'a> Resolver<'a> {
         narrowed.iter().filter(|(_, it)| !it.selection.is_all()).map(|(name, it)| (name.clone(), it.clone())).collect()
     }
 
+    /// Whether the table's other files could give the statement another meaning.
+    fn is_exposed(&self, name: &str, part: &Narrowed) -> bool {
+        let schemas = self.opened.lock().iter().map(|(name, it)| (name.to_lowercase(), it.table.schema())).collect();
+        part.snapshot.columns_vary() && self.exposure.lock().depends_on(name, &part.table.schema(), &schemas)
+    }
+
     async fn reopen(&self, changes: Vec<Change>) -> Result<(), Error> {
         let reopen = async |(name, selection, old): Change| match Narrowed::open(&old.snapshot, selection).await {
             Ok(new) => Ok((name, new)),
@@ -150,11 +159,12 @@ impl<'a> Resolver<'a> {
 
     /// `views` names the views whose definitions lead to this SQL, outermost first.
     async fn plan(&self, sql: &str, settings: &Settings, views: &[String]) -> Result<Planned, Error> {
-        let statement = parse(sql, &settings.state().config_options().sql_parser)?;
+        let Parsed { statement, write } = write_syntax::read(sql, &settings.state().config_options().sql_parser)?;
         let mut size = measure(&statement, Sizes::new())?;
 
         let (defined, read) = names(&statement, settings)?;
         self.hints.lock().add(&statement, views.is_empty() && defined.is_some());
+        self.exposure.lock().add(&statement, write.is_some());
         let views: Vec<_> = views.iter().cloned().chain(defined).collect();
         let opened = try_join_all(read.iter().map(|name| self.open(name, settings, &views))).await?;
         let opened: Vec<_> = read.into_iter().zip(opened).filter_map(|(name, found)| Some((name, found?))).collect();
@@ -249,8 +259,16 @@ impl<'a> Resolver<'a> {
     }
 }
 
+fn whole((name, part): (String, Narrowed)) -> Change {
+    (name, part.snapshot.all(), part)
+}
+
 /// The tables that must be opened with other files. A guess must be exact, so that it has no say in a table's columns.
 fn changes(parts: Vec<(String, Narrowed)>, planned: &Planned, is_guess: bool) -> Result<Vec<Change>, Error> {
+    // A view's rows are not read when it is defined.
+    if parts.is_empty() || matches!(planned.plan, LogicalPlan::Ddl(DdlStatement::CreateView(_))) {
+        return Ok(Vec::new());
+    }
     let optimised = collet_planner::Planner::optimize(&planned.plan, &planned.state)?;
     let mut changes = Vec::new();
     for (name, part) in parts {
@@ -258,7 +276,7 @@ fn changes(parts: Vec<(String, Narrowed)>, planned: &Planned, is_guess: bool) ->
         if needed != part.selection && (is_guess || needed.or(&part.selection) != part.selection) {
             changes.push((name, needed, part));
         } else if part.lacks_a_column(&optimised)? {
-            changes.push((name, part.snapshot.all(), part));
+            changes.push(whole((name, part)));
         }
     }
     Ok(changes)

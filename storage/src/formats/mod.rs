@@ -30,7 +30,7 @@ use crate::wire::Layout;
 #[derive(Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Format {
     Parquet,
-    Csv(csv::Dialects),
+    Csv(Box<csv::Dialects>),
     Json(Options),
 }
 
@@ -125,7 +125,7 @@ impl Format {
         });
         Ok(match kind {
             Kind::Parquet => Format::Parquet,
-            Kind::Csv => Format::Csv(csv::Dialects::new(options, extension, names)),
+            Kind::Csv => Format::Csv(Box::new(csv::Dialects::new(options, extension, names))),
             Kind::Json => Format::Json(options.clone()),
         })
     }

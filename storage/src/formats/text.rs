@@ -70,7 +70,7 @@ pub struct Window {
     line: usize,
     /// How much of the range's text came before this.
     pub offset: usize,
-    /// The range ends here, with a line break.
+    /// The range ends here, with a line break if any text is left.
     pub is_last: bool,
 }
 
@@ -122,7 +122,7 @@ impl Window {
                 return Err(self.locate(self.undecodable(self.text.len())));
             }
         }
-        if self.is_last && !self.text.ends_with('\n') {
+        if self.is_last && !self.text.is_empty() && !self.text.ends_with('\n') {
             self.text.push('\n');
         }
         Ok(())

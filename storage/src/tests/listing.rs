@@ -80,7 +80,7 @@ async fn bad_definitions_name_their_fault() {
         .await;
     f.check(
         "STORED AS CSV LOCATION '$' OPTIONS ('delimeter' ';')",
-        expect!["error: unknown option delimeter; the options are has_header, delimiter, quote, skip_rows, skip_after_header, skip_footer, keep_empty_rows, decimal_separator, date_order, encoding, compression, sample_bytes, split_bytes"],
+        expect!["error: unknown option delimeter; the options are has_header, delimiter, quote, escape, skip_rows, skip_after_header, skip_footer, keep_empty_rows, decimal_separator, date_order, encoding, compression, sample_bytes, split_bytes"],
     )
     .await;
     f.check(

@@ -46,6 +46,24 @@ async fn quoted_line_breaks_may_fall_anywhere() {
 }
 
 #[tokio::test]
+async fn blank_lines_and_escapes_in_one_column_may_fall_anywhere() {
+    const CELLS: [(&str, &str); 4] = [("", "NULL"), ("", "NULL"), ("x", "x"), ("\"a\\\"\n\nb\"", "a\"\n\nb")];
+    for seed in 0..30 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (end, keeps_last) = (if random.bool() { "\n" } else { "\r\n" }, random.bool());
+        let cells = (0..60).map(|_| CELLS[random.usize(..CELLS.len())]).chain([CELLS[2]]).collect_vec();
+        let f = Fixture::new();
+        f.write("a", format!("s{end}{}{}", cells.iter().map(|cell| cell.0).join(end), end.repeat(21)));
+        let keep = if keeps_last { ", 'keep_empty_rows' 'true'" } else { "" };
+        let options = format!(r"'escape' '\', 'split_bytes' '{}'{keep}", random.usize(1..40));
+        let (found, splits) = split_up(&f, "CSV", &options).await;
+        let last = " | NULL".repeat(if keeps_last { 20 } else { 0 });
+        assert!(splits > 1);
+        assert_eq!(found, cells.iter().map(|cell| cell.1).join(" | ") + &last, "seed {seed}");
+    }
+}
+
+#[tokio::test]
 async fn an_object_may_span_lines_and_splits() {
     let f = Fixture::new();
     f.write("a", (0..30).map(|k| format!("{{\"k\": {k}, \"l\": [\n{{\"a\": 1}},\n{{\"a\": 2}}\n]}}\r\n")).join(""));

@@ -34,7 +34,9 @@ async fn what_the_file_proves_needs_no_option() {
         CLEAN.trim_end().to_owned(),
         format!("\n{CLEAN},,\n,,\n"),
         format!("Sales report\n\n{CLEAN}"),
-        format!("Sales, by day\n{CLEAN}"),
+        format!("Sales report\n{CLEAN}"),
+        format!("Sales report\nFirst quarter\n{CLEAN}"),
+        format!("# Sales, by day\n{CLEAN}"),
         format!("Sales report,,\n,,\n{CLEAN}"),
         format!("Who,,\n{CLEAN}"),
         format!("# Exported: today\n# Source: here\n{CLEAN}"),
@@ -69,10 +71,11 @@ async fn what_the_file_proves_needs_no_option() {
 
 #[tokio::test]
 async fn a_doubt_names_its_line_and_the_option_that_settles_it() {
-    let cases: [(Vec<u8>, usize, &str, &str); 12] = [
+    let cases: [(Vec<u8>, usize, &str, &str); 13] = [
         (format!("{CLEAN}Total,,1227.5\n").into(), 5, "skip_footer", "1"),
         (format!("{CLEAN}\n3 rows\n").replace('\n', "\r").into(), 6, "skip_footer", "1"),
         (CLEAN.replacen('\n', "\r\n,,EUR\r\n", 1).into(), 2, "skip_after_header", "1"),
+        (format!("Sales, by day\n{CLEAN}").into(), 1, "skip_rows", "1"),
         (format!("Who,,What\n{CLEAN}").into(), 1, "skip_rows", "1"),
         (format!("\"Q1\" report\n{CLEAN}").into(), 1, "quote", ""),
         (CLEAN.replace("1234.5", "\"1234,5\"").into(), 2, "decimal_separator", ","),
@@ -118,6 +121,27 @@ async fn no_guess_changes_a_value() {
         ("#id,name\nann,x\nbo,y\n", "", "#id Utf8View, name Utf8View: ann, x | bo, y"),
         ("k,v\n1,\"Big\" Joe\n", "", "line 2: a quoted value goes on after its closing quote"),
         ("k,v\n1,\"Big\" Joe\n", "'quote' 'none'", "1, \"Big\" Joe"),
+        ("tags\nred;blue\nsize;10\nx;y\n", "", "line 1: it may be a title or the header"),
+        ("tags\nred;blue\nsize;10\nx;y\n", "'delimiter' ','", "tags Utf8View: red;blue | size;10 | x;y"),
+        ("name\nSmith, Ann\nUnit, 5\n", "", "line 1: it may be a title or the header"),
+        ("name,address\nAnn,Main St,Boston\nBob,12,Elm St\n", "", "line 1: it may be a title or the header"),
+        ("name,amount\nAnn,,\nBob,x,late\nCy,7,late\nDi,8,x\n", "", "line 1: it may be a title or the header"),
+        ("name,\nann,\nbob,x\ncat,5\n", "", "line 1: it may be a title or the header"),
+        ("name,\nann,\nbob,x\ncat,5\ndan,6\n", "", "line 1: it may be a title or the header"),
+        ("name,\nann,\nbob,x\ncat,5\n", "'skip_rows' '0'", "ann, NULL | bob, x | cat, 5"),
+        ("k,v\n1,\"x\"y\"\n", "", "line 2: a quoted value goes on after its closing quote, or has a quote that is not"),
+        ("k,v\n1,\"said \\\"hi\\\" ok\"\n", "", "line 2: a quoted value goes on"),
+        ("k,v\n1,\"said \\\"hi\\\" ok\"\n", "", r"set OPTIONS ('escape' '\')"),
+        ("k,v\n1,\"5\\\"\"\n", "", r"set OPTIONS ('escape' '\')"),
+        ("k,v\n1,\"\\\"a\\\", \\\\ C:\\d\"\n2,\"\"\n", r"'escape' '\'", r#"1, "a", \ C:\d | 2, NULL"#),
+        ("k,v\n1,\"C:\\\"\n", "", r"1, C:\"),
+        ("a\n1\n\n3\n\n", "", "a Int64: 1 | NULL | 3"),
+        ("\r\na\r\n\r\n1\r\n\r\n", "'keep_empty_rows' 'true'", "a Int64: NULL | 1 | NULL"),
+        ("a\n1\n\n3\n", "'keep_empty_rows' 'false'", "a Int64: 1 | 3"),
+        ("\r1\r\r3", "'has_header' 'false'", "Int64: NULL | 1 | NULL | 3"),
+        ("Report\n\namount\n1\n2\n", "", "line 3: it looks like units or a second header"),
+        ("k,v\n123E456,1e-999\n5,5\n", "", "k Utf8View, v Utf8View: 123E456, 1e-999 | 5, 5"),
+        ("k,v,w\nNan,Inf,NaN\nNone,Nan,0e9\n", "", "v Utf8View, w Float64: Nan, Inf, NaN | None, Nan, 0.0"),
         ("k,v;w\n1,2;3\n", "", "line 1: its fields may be separated by ';' or ','"),
     ];
     for (text, options, expected) in cases {
@@ -139,6 +163,30 @@ async fn declared_columns_take_any_spelling_and_each_file_has_its_own() {
     f.write("a.csv", "x\n$5\n");
     f.write("b.csv", "x\n£5\n");
     assert_eq!(f.show(f.dump("$").await), "error: column x is in $ in $/a.csv but in £ in $/b.csv; declare it TEXT");
+}
+
+#[tokio::test]
+async fn no_file_assumes_a_spelling_that_another_contradicts() {
+    let cases = [
+        ("a\t1.234,5", "b\t1.234", "has the decimal_separator ',' in $/1.csv, but in $/2.csv it may be that or '.'"),
+        ("a\t1.5", "0,5\t1.234", "has the decimal_separator '.' in $/1.csv, but in $/2.csv it may be that or ','"),
+        ("a\t31/01/2024", "1/31/2024\t01/02/2024", "column v has the date_order 'DMY' in $/1.csv"),
+        ("a\t1.234,5", "b\t7", "a, 1234.5 | b, 7.0"),
+        ("a\t1.234,5", "b\t1.25", "a, 1234.5 | b, 1.25"),
+    ];
+    let f = Fixture::new();
+    let write = |first: &str, second: &str| {
+        f.write("1.csv", format!("k\tv\n{first}\n"));
+        f.write("2.csv", format!("k\tv\n{second}\n"));
+    };
+    for (first, second, expected) in cases {
+        write(first, second);
+        let found = f.show(f.dump("$").await);
+        assert!(found.contains(expected), "{found}");
+    }
+    write("a\t1.234,5", "b\t1.234");
+    let found = f.show(f.dump("STORED AS CSV LOCATION '$' OPTIONS ('decimal_separator' ',')").await);
+    assert!(found.ends_with("a, 1234.5 | b, 1234.0"), "{found}");
 }
 
 #[tokio::test]

@@ -48,6 +48,7 @@ impl TableDefinition {
 fn misreading_option(options: &Options) -> Option<&'static str> {
     let misreads = [
         ("quote", options.quote.is_some_and(|quote| quote != Quote::Character(b'"'))),
+        ("escape", options.escape.is_some()),
         ("skip_rows", options.skip_rows > Some(0)),
         ("skip_after_header", options.skip_after_header > Some(0)),
         ("skip_footer", options.skip_footer > Some(0)),

@@ -8,9 +8,9 @@ use arrow::datatypes::{DataType, Field};
 use datafusion::common::Result;
 use itertools::Itertools;
 
-use super::spelling::{self, Doubt, Reading, Spelling};
+use super::spelling::{self, Convention, Doubt, Reading, Spelling};
 use crate::formats::Options;
-use crate::formats::options::DecimalSeparator;
+use crate::formats::options::{DateOrder, DecimalSeparator};
 use crate::formats::text::SAMPLE_ADVICE;
 use crate::values;
 
@@ -48,11 +48,36 @@ pub fn infer(columns: &[ArrayRef], options: &Options, delimiter: u8) -> Vec<(Dat
             currency: spelling::currency_shown_by(texts.into_iter().flatten().flatten()),
             order: options.date_order.or(orders[index]).or(shared_order),
             order_is_given: options.date_order.is_some(),
+            is_shown: decimals[index].is_some()
+                || orders[index].is_some()
+                || (plain.is_numeric() && options.decimal_separator.is_some()),
         };
         let is_settled = !plain.is_string() && is_plain(spelling, &plain);
         (if is_settled { plain } else { guess(&columns[index], spelling) }, spelling)
     };
     plain.into_iter().enumerate().map(column).collect()
+}
+
+/// `None` if the column reads the same under any. `is_whole` says that the file has no more cells than these.
+pub fn convention(column: &ArrayRef, data_type: &DataType, spelling: Spelling, is_whole: bool) -> Option<Convention> {
+    let (option, value) = match (spelling.decimal, spelling.order) {
+        (Some(DecimalSeparator::Comma), _) if data_type.is_numeric() => ("decimal_separator", ","),
+        _ if data_type.is_numeric() && spelling.has_plain_points() => ("decimal_separator", "."),
+        (_, Some(DateOrder::Dmy)) if data_type.is_temporal() => ("date_order", "DMY"),
+        (_, Some(DateOrder::Mdy)) if data_type.is_temporal() => ("date_order", "MDY"),
+        _ => return None,
+    };
+    let unaided = Spelling { decimal: None, commas_are_likely: true, order: None, ..spelling };
+    let needs_it = |cell: &str| {
+        !cell.bytes().all(|byte| byte.is_ascii_digit())
+            && matches!(unaided.read(cell), Reading::Doubtful(_, Doubt::Decimal | Doubt::Order))
+    };
+    let is_shown = spelling.is_shown;
+    (is_shown || !is_whole || column.as_string_view().iter().flatten().any(needs_it)).then_some(Convention {
+        option,
+        value,
+        is_shown,
+    })
 }
 
 /// Whether a cell that a cast accepts means what the cast makes of it.
@@ -62,11 +87,13 @@ fn is_plain(spelling: Spelling, data_type: &DataType) -> bool {
 
 /// A doubt does not make a column text, where it would sort wrongly. It is an error when the column is read.
 fn guess(column: &ArrayRef, spelling: Spelling) -> DataType {
-    let of_first = |cells: usize| {
-        let respelt = respell(&column.slice(0, cells.min(column.len())), spelling, |_| true);
+    let of = |start: usize, cells: usize| {
+        let respelt = respell(&column.slice(start, cells.min(column.len() - start)), spelling, |_| true);
         respelt.map_or(DataType::Utf8View, |respelt| values::guess(&[respelt]))
     };
-    if of_first(GLANCE_CELLS).is_string() { DataType::Utf8View } else { of_first(column.len()) }
+    // A run of `NaN` would pass for text.
+    let glance = of(values::first_with_digit(column).unwrap_or(0), GLANCE_CELLS);
+    if glance.is_string() { DataType::Utf8View } else { of(0, column.len()) }
 }
 
 /// The row that cannot be converted, and why.

@@ -6,10 +6,10 @@ use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::datatypes::{DataType, Field, Fields};
 use csv_nose::Sniffer;
 use datafusion::common::Result;
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 
 use super::grid::{Grid, Row, Syntax};
-use super::spelling::is_value;
+use super::spelling::{is_value, present};
 use super::{Dialect, Shape, cells, check_closed, check_total, check_widths, column};
 use crate::formats::Summary;
 use crate::formats::options::Quote;
@@ -19,13 +19,15 @@ const COMMON_DELIMITERS: [u8; 4] = *b",;\t|";
 /// The delimiter and the header are looked for in this many lines.
 const HEAD_LINES: usize = 64;
 const HEAD_BYTES: usize = 64 << 10;
+/// One number under a word is as likely chance as a column under its name.
+const PROVING_VALUES: usize = 2;
 
 pub fn summarise(dialect: &Dialect, sample: &Sample) -> Result<Summary> {
     let locate = |fault| sample.locate(fault);
     let (syntax, grid) = parse(dialect, sample).map_err(locate)?;
     let options = &dialect.options;
     let footer = if sample.is_whole_file { options.skip_footer.unwrap_or(0) } else { 0 };
-    let rows = &grid.rows[..grid.rows.len().saturating_sub(footer)];
+    let rows = syntax.without_last(&grid.rows, footer);
     let Some(first) = rows.first() else { return sample.summary(Fields::empty(), 0, usize::MAX) };
     let header = dialect.has_header.then_some(first);
     let skipped = header.map_or(0, |_| options.skip_after_header.unwrap_or(0).saturating_add(1));
@@ -49,14 +51,18 @@ pub fn summarise(dialect: &Dialect, sample: &Sample) -> Result<Summary> {
     };
     columns.truncate(width - (1..width).rev().take_while(|&index| is_filler(index)).count());
 
-    let (types, spellings): (Vec<_>, _) = cells::infer(&columns, options, syntax.delimiter).into_iter().unzip();
+    let (types, spellings): (Vec<_>, Vec<_>) = cells::infer(&columns, options, syntax.delimiter).into_iter().unzip();
     if let Some(header) = header {
         check_header(dialect, &grid, header, body, &types).map_err(locate)?;
         check_units(dialect, body, &columns, &types, syntax.delimiter).map_err(locate)?;
     }
     let names = names(dialect, &grid, first, columns.len()).map_err(locate)?;
+    let conventions = izip!(&columns, &types, &spellings)
+        .map(|(column, data_type, spelling)| cells::convention(column, data_type, *spelling, sample.is_whole_file))
+        .collect();
     let fields = names.into_iter().zip(types).map(|(name, data_type)| Field::new(name, data_type, true)).collect();
-    let shape = Shape { syntax, width, start: body.first().map_or(grid.rest, |row| row.offset), spellings };
+    let shape =
+        Shape { syntax, width, start: body.first().map_or(grid.rest, |row| row.offset), spellings, conventions };
     let unsplit = if syntax.padded || options.skip_footer > Some(0) { usize::MAX } else { shape.start };
     Ok(Summary { csv: Some(shape), ..sample.summary(fields, body.len(), unsplit)? })
 }
@@ -80,22 +86,29 @@ fn parse(dialect: &Dialect, sample: &Sample) -> Result<(Syntax, Grid), Fault> {
             Some(Quote::Character(quote)) => Some(quote),
             Some(Quote::Never) => None,
         },
+        escape: options.escape,
         padded: false,
+        keeps_blank_lines: false,
         keeps_empty_rows: options.keep_empty_rows.unwrap_or(false),
     };
     syntax.delimiter = options.delimiter.or(named).map_or_else(|| find_delimiter(syntax, head, start), Ok)?;
     if dialect.has_header {
         let padded = Syntax { padded: true, ..syntax };
         if options.skip_rows.is_none() {
-            start = find_header(&padded.parse(head, start).unwrap_or_default(), head).unwrap_or(start);
+            start = find_header(&padded.parse(head, start).unwrap_or_default(), head)?.unwrap_or(start);
         }
         let line = text[start..].trim_start_matches(['\r', '\n']).split(['\r', '\n']).next().unwrap_or_default();
         let names = line.split(char::from(syntax.delimiter)).skip(1).filter(|name| !name.is_empty());
         syntax.padded = names.map(|name| name.starts_with(' ')).all_equal_value() == Ok(true);
     }
-    let grid = syntax.parse(text, start)?;
+    let mut grid = syntax.parse(text, start)?;
+    if options.keep_empty_rows != Some(false) && grid.rows.iter().take(2).all(|row| row.width == 1) {
+        syntax.keeps_blank_lines = true;
+        let start = if dialect.has_header { grid.rows.first().map_or(grid.rest, |row| row.offset) } else { start };
+        grid = syntax.parse(text, start)?;
+    }
     if sample.is_whole_file {
-        check_closed(&grid, text)?;
+        check_closed(syntax, &grid, text)?;
     }
     Ok((syntax, grid))
 }
@@ -142,7 +155,7 @@ fn usual_width(rows: &[Row]) -> usize {
 }
 
 /// Where the header starts, if there is a title above it and the rows prove as much.
-fn find_header(grid: &Grid, text: &str) -> Option<usize> {
+fn find_header(grid: &Grid, text: &str) -> Result<Option<usize>, Fault> {
     let width = usual_width(&grid.rows);
     // A header of two columns may leave the first, an index, unnamed.
     let names_index = |row: &Row| row.width == 2 && grid.cell(row, 0).is_empty();
@@ -150,12 +163,28 @@ fn find_header(grid: &Grid, text: &str) -> Option<usize> {
     let has_trailing_delimiter = grid.rows.iter().skip(1).all(|row| grid.words(row).next_back() == Some(""));
     let is_short = |row: &Row| row.width + usize::from(has_trailing_delimiter) < width;
     let is_title = |row: &Row| is_short(row) || (grid.filled(row).count() <= 1 && !names_index(row));
-    let index = grid.rows.iter().position(|row| !is_title(row))?;
-    let (title, header) = (grid.rows[..index].last()?, &grid.rows[index]);
+    let (titles, rest) = grid.rows.split_at(grid.rows.iter().take_while(|row| is_title(row)).count());
+    let ([.., title], [header, body @ ..]) = (titles, rest) else { return Ok(None) };
     let above = &text[title.offset..header.offset];
     let stands_apart = text::line_breaks(above) > 1 || (above.starts_with('#') && title.width < width);
-    let has_values_below = grid.rows.get(index + 1).is_some_and(|row| grid.filled(row).any(is_value));
-    (!grid.filled(header).any(is_value) && (stands_apart || has_values_below)).then_some(header.offset)
+    let has_values_below = body.first().is_some_and(|row| grid.filled(row).any(is_value));
+    if grid.filled(header).any(is_value) || !(stands_apart || has_values_below) {
+        return Ok(None);
+    }
+    let names_values = |column: usize| {
+        let cells = || present(body.iter().filter(|row| column < row.width).map(|row| grid.cell(row, column)));
+        cells().count() >= PROVING_VALUES && cells().all(is_value)
+    };
+    // A header over rows that have too many fields.
+    let may_be_header = |row: &Row| grid.filled(row).count() > 1 && !text[row.offset..].starts_with("# ");
+    // A header, and rows whose other cells are empty.
+    let may_be_rows = titles.len() > 1 && !titles.iter().any(is_short);
+    if !titles.iter().any(may_be_header) && (stands_apart || (!may_be_rows && (0..header.width).any(names_values))) {
+        return Ok(Some(header.offset));
+    }
+    let cause = "it may be a title or the header; set the option skip_rows to the number of lines above the header, \
+                 or to 0 if this is the header, and check the option delimiter";
+    Err(Fault::new(titles[0].offset, cause))
 }
 
 fn names(dialect: &Dialect, grid: &Grid, first: &Row, count: usize) -> Result<Vec<String>, Fault> {
@@ -186,7 +215,8 @@ fn check_header(dialect: &Dialect, grid: &Grid, header: &Row, body: &[Row], type
     }
     // The first column is often an index with no name. A header read as a row makes every column text.
     let has_unnamed_values = cells.iter().skip(1).any(|(name, data_type)| name.is_empty() && !data_type.is_null());
-    if has_unnamed_values && types.iter().all(|data_type| data_type.is_string() || data_type.is_null()) {
+    let may_be_title = has_unnamed_values && dialect.options.skip_rows != Some(0);
+    if may_be_title && types.iter().all(|data_type| data_type.is_string() || data_type.is_null()) {
         let cause = "it looks like a title; set the option skip_rows to the number of lines above the header, \
                      or has_header to 'true' if this is the header";
         return fault(header, cause);
@@ -205,15 +235,17 @@ fn check_units(
     types: &[DataType],
     delimiter: u8,
 ) -> Result<(), Fault> {
+    let blanks = body.iter().take_while(|row| row.is_blank).count();
+    let body = &body[blanks..];
     if dialect.options.skip_after_header.is_some() || !dialect.names.is_empty() || body.len() < 3 {
         return Ok(());
     }
-    let first = |column: &ArrayRef| column.as_string_view().value(0).trim().to_owned();
+    let first = |column: &ArrayRef| column.as_string_view().value(blanks).trim().to_owned();
     if columns.iter().any(|column| is_value(&first(column))) {
         return Ok(());
     }
     let texts = columns.iter().zip(types).filter(|(_, data_type)| data_type.is_string());
-    let below = texts.map(|(column, _)| column.slice(1, body.len() - 1)).collect_vec();
+    let below = texts.map(|(column, _)| column.slice(blanks + 1, body.len() - 1)).collect_vec();
     if cells::infer(&below, &dialect.options, delimiter).iter().all(|(below, _)| below.is_string() || below.is_null()) {
         return Ok(());
     }

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use self::grid::{Grid, Row, Syntax};
 use self::layout::summarise;
 pub use self::own::Dialects;
-use self::spelling::Spelling;
+use self::spelling::{Convention, Spelling};
 use super::text::{Fault, SAMPLE_ADVICE, Window};
 use super::text_read::{Place, Rows};
 use super::{Extension, FileScan, Options};
@@ -58,15 +58,18 @@ pub struct Shape {
     start: usize,
     /// One for each column.
     spellings: Vec<Spelling>,
+    conventions: Vec<Option<Convention>>,
 }
 
 impl Shape {
     pub fn delimiter(&self) -> u8 {
         self.syntax.delimiter
     }
-}
 
-impl Shape {
+    pub fn convention(&self, place: usize) -> Option<Convention> {
+        self.conventions[place]
+    }
+
     /// The sign that is dropped from the amounts in the file's column at this place.
     pub fn currency(&self, place: usize) -> Option<char> {
         self.spellings[place].currency
@@ -89,11 +92,11 @@ impl Rows for CsvRows<'_> {
         let start = if place.starts_file { self.shape.start.saturating_sub(window.offset) } else { 0 };
         let grid = self.shape.syntax.parse(text, start.min(text.len()))?;
         if window.is_last {
-            check_closed(&grid, text)?;
+            check_closed(self.shape.syntax, &grid, text)?;
         }
         // Rows that may prove to be the file's last wait for the next window.
         let held = self.dialect.options.skip_footer.unwrap_or(usize::from(!window.is_last));
-        let (rows, held) = grid.rows.split_at(grid.rows.len().saturating_sub(held));
+        let (rows, held) = grid.rows.split_at(self.shape.syntax.without_last(&grid.rows, held).len());
         if window.is_last && place.ends_file {
             check_total(self.dialect, &grid, rows)?;
         }
@@ -139,11 +142,11 @@ fn column(grid: &Grid, rows: &[Row], index: usize) -> ArrayRef {
 }
 
 /// `text` ends with a line break, so only a quote can keep its last row open.
-fn check_closed(grid: &Grid, text: &str) -> Result<(), Fault> {
+fn check_closed(syntax: Syntax, grid: &Grid, text: &str) -> Result<(), Fault> {
     if text[grid.rest..].trim().is_empty() {
         return Ok(());
     }
-    let advice = "if quotes are ordinary characters in this file, set OPTIONS ('quote' 'none')";
+    let advice = syntax.quote_advice(&text.as_bytes()[grid.rest..]);
     Err(Fault::new(grid.rest, format!("a quote is opened and never closed; {advice}")))
 }
 

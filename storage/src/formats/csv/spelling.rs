@@ -29,6 +29,16 @@ pub struct Spelling {
     pub order: Option<DateOrder>,
     /// The order was set as an option, and so can be trusted for two-digit years.
     pub order_is_given: bool,
+    /// The column's decimal separator or order is certain, and not assumed or taken from other columns.
+    pub is_shown: bool,
+}
+
+/// The decimal separator or the date order on which a column's values depend, as the option that would set it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Convention {
+    pub option: &'static str,
+    pub value: &'static str,
+    pub is_shown: bool,
 }
 
 pub enum Reading<'a> {
@@ -65,8 +75,14 @@ impl Doubt {
 
 impl Spelling {
     /// For a cell of which nothing is known.
-    pub const UNKNOWN: Spelling =
-        Spelling { decimal: None, commas_are_likely: false, currency: None, order: None, order_is_given: false };
+    pub const UNKNOWN: Spelling = Spelling {
+        decimal: None,
+        commas_are_likely: false,
+        currency: None,
+        order: None,
+        order_is_given: false,
+        is_shown: false,
+    };
 
     /// Whether `1.234` means what it does in SQL.
     pub fn has_plain_points(self) -> bool {
@@ -136,7 +152,7 @@ pub fn is_number(cell: &str) -> bool {
     Spelling::UNKNOWN.number(cell).is_some()
 }
 
-fn present<'a>(values: impl Iterator<Item = &'a str>) -> impl Iterator<Item = &'a str> {
+pub fn present<'a>(values: impl Iterator<Item = &'a str>) -> impl Iterator<Item = &'a str> {
     values.map(str::trim).filter(|value| !is_missing(value))
 }
 
