@@ -133,7 +133,12 @@ impl Network {
 
     async fn once(&self, request: &HttpRequest, meter: &Meter) -> Result<HttpResponse, HttpError> {
         meter.count(|cost| cost.requests += 1);
-        receive(request, self.pool(false)?.call(request.clone()).await?, meter, || ()).await
+        let response = self.pool(false)?.call(request.clone()).await.map_err(|error| match error.kind() {
+            // `object_store` retries a closed connection whatever the method, and a reset one is no different.
+            HttpErrorKind::Interrupted => HttpError::new(HttpErrorKind::Request, error),
+            _ => error,
+        });
+        receive(request, response?, meter, || ()).await
     }
 }
 
