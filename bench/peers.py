@@ -64,15 +64,18 @@ def engine(name: str, collet: str, data: Path) -> Iterator[Engine]:
 
 
 def agree(ours: pyarrow.Table, theirs: pyarrow.Table) -> bool:
-    """Rows may come in any order. A mean or a quotient has fewer digits in one engine than in the other."""
+    """Rows may come in any order. Where one engine divides decimals and the other doubles, the last digit may differ."""
+    numbers = (int, float, Decimal)
 
-    def rows(table: pyarrow.Table) -> list[list[Any]]:
+    def rows(table: pyarrow.Table) -> list[tuple[Any, ...]]:
         cells = zip(*(column.to_pylist() for column in table.columns))
-        plain = [[float(cell) if isinstance(cell, (int, Decimal)) else cell for cell in row] for row in cells]
-        return sorted(plain, key=lambda row: [f"{cell:.2f}" if isinstance(cell, float) else repr(cell) for cell in row])
+        return sorted(cells, key=lambda row: [f"{it:.2f}" if isinstance(it, numbers) else repr(it) for it in row])
 
-    def same(a: object, b: object) -> bool:
-        return math.isclose(a, b, rel_tol=1e-6, abs_tol=1e-4) if isinstance(a, float) and isinstance(b, float) else a == b
+    def same(a: Any, b: Any) -> bool:
+        if not (isinstance(a, numbers) and isinstance(b, numbers) and float in (type(a), type(b))):
+            return bool(a == b)
+        digits = [10.0 ** int(it.as_tuple().exponent) for it in (a, b) if isinstance(it, Decimal)]
+        return math.isclose(a, b, rel_tol=1e-9, abs_tol=1.01 * max(digits, default=0))
 
     pairs = zip(rows(ours), rows(theirs))
     return ours.shape == theirs.shape and all(all(map(same, row, other)) for row, other in pairs)
