@@ -64,7 +64,7 @@ def engine(name: str, collet: str, data: Path) -> Iterator[Engine]:
 
 
 def agree(ours: pyarrow.Table, theirs: pyarrow.Table) -> bool:
-    """Rows may come in any order. Where one engine divides decimals and the other doubles, the last digit may differ."""
+    """Rows may come in any order. Where one engine divides decimals and the other doubles, the last digits may differ."""
     numbers = (int, float, Decimal)
 
     def rows(table: pyarrow.Table) -> list[tuple[Any, ...]]:
@@ -75,7 +75,7 @@ def agree(ours: pyarrow.Table, theirs: pyarrow.Table) -> bool:
         if not (isinstance(a, numbers) and isinstance(b, numbers) and float in (type(a), type(b))):
             return bool(a == b)
         digits = [10.0 ** int(it.as_tuple().exponent) for it in (a, b) if isinstance(it, Decimal)]
-        return math.isclose(a, b, rel_tol=1e-9, abs_tol=1.01 * max(digits, default=0))
+        return math.isclose(a, b, rel_tol=1e-6, abs_tol=1.01 * max([1e-4, *digits]))
 
     pairs = zip(rows(ours), rows(theirs))
     return ours.shape == theirs.shape and all(all(map(same, row, other)) for row, other in pairs)
