@@ -35,6 +35,8 @@ fn is_total(expr: &Expr, schema: &DFSchema) -> Result<bool> {
     Ok(match expr {
         Expr::Column(_) | Expr::Literal(..) | Expr::Placeholder(_) | Expr::Case(_) | Expr::InList(_) => true,
         Expr::Not(_) | Expr::IsNull(_) | Expr::IsNotNull(_) | Expr::IsTrue(_) | Expr::IsNotTrue(_) => true,
+        // Wraps every float that is a sort key.
+        Expr::ScalarFunction(call) => call.name() == "nanvl",
         Expr::Cast(Cast { expr, field }) => holds_all(field.data_type(), &expr.get_type(schema)?),
         Expr::BinaryExpr(BinaryExpr { op: op @ (Plus | Minus | Multiply | Divide | Modulo), left, right }) => {
             // Integers wrap round. A decimal's type has room for any result, unless it was cut to the widest.

@@ -1,6 +1,7 @@
 //! Turns DataFusion's optimised logical plan into Collet's.
 
 mod distinct;
+mod floats;
 mod library;
 mod not_in;
 mod repeats;
@@ -243,7 +244,7 @@ impl Importer<'_> {
                 let subplan = subplan.ok_or_else(|| internal_datafusion_err!("{} is read out of scope", scan.name))?;
                 Ok(self.read_subplan(subplan, scan.schema.fields()))
             }
-            LogicalPlan::Window(_) => self.library(plan).and_then(|window| self.join_totals(window)),
+            LogicalPlan::Window(window) => self.library(&floats::window(window)?).and_then(|it| self.join_totals(it)),
             _ => self.library(plan),
         }
     }
@@ -281,7 +282,8 @@ impl Importer<'_> {
 
     fn sort(&mut self, sort: &df::Sort) -> Result<Imported> {
         let mut input = self.plan(&sort.input)?;
-        let exprs = self.exprs(sort.expr.iter().map(|key| &key.expr), sort.input.schema(), &input.columns)?;
+        let exprs: Vec<_> = sort.expr.iter().map(|key| floats::key(&key.expr, sort.input.schema())).try_collect()?;
+        let exprs = self.exprs(&exprs, sort.input.schema(), &input.columns)?;
         let keys = sort.expr.iter().zip(exprs).map(|(key, expr)| key.with_expr(expr)).collect_vec();
         let Some(fetch) = sort.fetch else { return Ok(input.under(Node::Sort { keys, fetch: None })) };
         // A top-k cannot spill.
