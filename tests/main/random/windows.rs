@@ -6,7 +6,8 @@ use super::generator::{Generator, Query};
 const TABLES: &[(&str, &[&str], &[&str])] = &[
     ("big WHERE id % 4 = 0", &["g", "n", "s", "k % 3"], &["v", "n", "v * 0.5", "CAST(n AS DOUBLE)"]),
     ("money", &["paid", "rate", "day", "id % 2"], &["price", "rate", "CASE WHEN paid THEN price END"]),
-    ("floats", &["f", "h", "id % 3"], &["id"]),
+    // Adding zero makes the two zeros one key for DataFusion too.
+    ("(SELECT id, f + 0.0 AS f, h + 0.0 AS h FROM floats)", &["f", "h", "id % 3"], &["id"]),
     ("(SELECT v AS id, * FROM empty)", &["k", "s"], &["v"]),
     ("(SELECT v AS id, * FROM nulls)", &["k", "s"], &["k", "v"]),
 ];
